@@ -1,0 +1,26 @@
+"""The ways in which a run ends early. Each carries a message for the user and an exit code."""
+
+
+class Stop(Exception):
+    """Ends the run with its message and no traceback."""
+
+    exit_code = 1
+
+
+class InputError(Stop):
+    """Bad flags, data or models. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class Unhealthy(Stop):
+    """A health check failed. Every rank raises it together, so the run can still save."""
+
+    exit_code = 3
+
+
+class Collapse(Unhealthy):
+    """The actor's answers have degenerated, so its present weights are not worth keeping."""
+
+
+HUNG = 4  # the watchdog's exit code
