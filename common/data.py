@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -78,16 +79,22 @@ def read_examples(
             described = " or ".join(dict.fromkeys(map(_describe, layouts.values()))) or "no rows"
             table.layouts.append(f"{source.name}: " + "; ".join([described, *source.notes]))
         if len(table.examples) == examples_before:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.most_common()) or "it has no rows"
-            raise InputError(f"{path} gives no {need}: {reasons}. This step needs {NEEDS[need][0]}.")
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.most_common())
+            detail = f"{reasons}. This step {_advice(need, found)}" if reasons else "it has no rows."
+            raise InputError(f"{path} gives no {need}: {detail}")
         table.left_out += left_out
     if missing := {normal(name) for name in columns.values() if name} - set(map(normal, found)):
-        raise InputError(f"--columns names {min(missing)!r}, but the data's columns are {_listed(tuple(found))}.")
+        raise InputError(f"--columns names {min(missing)!r}, but the data's columns are {_listed(found)}.")
     return table
 
 
-def _listed(names: tuple[str, ...]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:30]) or "none"
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+
+
+def _advice(need: Need, names: Iterable[str]) -> str:
+    what, flag = NEEDS[need]
+    return f"needs {what}. The columns are {_listed(names)}; to say which is which, add --columns {flag}"
 
 
 def _describe(layout: Layout) -> str:
@@ -102,11 +109,7 @@ def _suitable_layout(names: tuple[str, ...], need: Need, columns: dict[str, str]
         "prompts": layout.keys() & {"messages", "prompt", "chosen", "winner"},
     }
     if not suits[need]:
-        what, flag = NEEDS[need]
-        raise InputError(
-            f"this step needs {what}, but the columns are {_listed(names)}. "
-            f"If they hold that under other names, add --columns {flag}"
-        )
+        raise InputError(f"this step {_advice(need, names)}")
     return layout
 
 
@@ -161,9 +164,7 @@ def read_texts(paths: list[str]) -> list[str]:
                 try:
                     column = next((name for name in row if normal(name) == "text"), None)
                     if column is None:
-                        raise InputError(
-                            f"plain text needs a column 'text', but the columns are {_listed(tuple(row))}."
-                        )
+                        raise InputError(f"plain text needs a column 'text', but the columns are {_listed(row)}.")
                     if cell := text(row[column]):
                         texts.append(cell)
                 except InputError as error:

@@ -45,6 +45,7 @@ class Number(float):
 
 
 JSON = json.JSONDecoder(parse_float=Number)
+NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 def normal(name: str) -> str:
@@ -52,7 +53,7 @@ def normal(name: str) -> str:
 
 
 def open_sources(spec: str, split: str, headers: Collection[str], plain_text: bool = False) -> list[Source]:
-    """`spec` is a file, a folder or NAME[:CONFIGURATION[:SPLIT]]. A table's header is found by the names in `headers`."""
+    """`spec` is a file, a folder or NAME[:CONFIGURATION[:SPLIT]]. `headers` marks a table's header line."""
     if spec == "local/jsonfile":  # DeepSpeed-Chat's name for these two files
         spec = "data/train.json" if split == "train" else "data/eval.json"
     parts = re.fullmatch(r"(.+?):([^:/\\]*)(?::([^:]*))?", spec)
@@ -192,19 +193,20 @@ def _lines(path: Path, file: Any, notes: list[str], arrays: bool = False) -> Ite
 
 
 def _json(path: Path, lines: Iterator[str]) -> Rows:
+    """The first line says whether there is a row to a line: files named .json and .jsonl come both ways."""
+    first = True
     for number, line in enumerate(lines, 1):
-        start = line.strip()
-        if start.startswith("[") or start == "{":  # not a row to a line, whatever the file's name says
-            yield from _json_values(path, "".join(chain([line], lines)), number)
-        elif start:
-            yield from _json_values(path, line, number)
+        if start := line.strip():
+            whole = first and (start.startswith("[") or start.endswith(("{", "[")))
+            yield from _json_values(path, "".join(chain([line], lines)) if whole else line, number)
+            first = False
 
 
 def _json_values(path: Path, text: str, line: int) -> Rows:
     """Decodes an array's rows one by one, since json.loads would not say on which line each begins."""
     array = text.lstrip().startswith("[")
     start, end = 0, text.index("[") + 1 if array else 0
-    while following := re.compile(r"[^\s,]").search(text, end):
+    while following := NEXT_VALUE.search(text, end):
         line += text.count("\n", start, following.start())
         start = following.start()
         if array and text[start] == "]":
@@ -213,7 +215,7 @@ def _json_values(path: Path, text: str, line: int) -> Rows:
         try:
             row, end = JSON.raw_decode(text, start)
         except ValueError as error:
-            line += text[start : getattr(error, "pos", start)].rstrip().count("\n")
+            line += text.count("\n", start, min(getattr(error, "pos", start), len(text.rstrip())))
             cause = getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
             raise InputError(f"{path}, line {line}: not valid JSON ({cause}). Mend or remove the row.") from error
         if end - start > MAX_ROW_CHARS:
@@ -261,14 +263,15 @@ def _table(path: Path, lines: Iterator[str], headers: Collection[str], notes: li
 
 
 def _find_header(path: Path, head: list[str], headers: Collection[str]) -> tuple[int, str]:
-    """The line and delimiter that give the most known names. csv.Sniffer is misled by the commas of prose."""
+    """The first line and delimiter that give two known names, else one. Prose misleads csv.Sniffer."""
     delimiters = sorted(DELIMITERS, key=lambda delimiter: _suffix(path) == ".csv" or delimiter != "\t")
-    guesses = [
-        (sum(normal(cell.strip(' "\n')) in headers for cell in line.split(delimiter)), index, delimiter)
-        for index, line in enumerate(head)
-        for delimiter in delimiters
-        if line.strip()
-    ]
+    guesses = []
+    for index, line in enumerate(head):
+        for delimiter in delimiters if line.strip() else ():
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            guesses.append((min(2, sum(normal(cell) in headers for cell in cells)), index, delimiter))
+        if line.count('"') % 2 and max(guesses)[0]:  # a cell runs on, and its text could pass for a header
+            break
     known, index, delimiter = max(guesses, key=lambda guess: guess[0], default=(0, 0, ","))
     if not known and _suffix(path) == ".txt":
         raise InputError(f"{path} is plain text, with no header of known columns. Save it as JSONL or CSV.")

@@ -1,0 +1,173 @@
+"""Every layout gives the conversation that a person would read in the row."""
+
+import json
+
+import pytest
+
+from common.data import parse_columns, read_examples
+from common.errors import InputError
+
+
+def turn(role):
+    return lambda content: {"role": role, "content": content}
+
+
+system, user, assistant = turn("system"), turn("user"), turn("assistant")
+CHAT = [user("Hi"), assistant("Hello"), user("Tea?")]
+HH = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Tea?\n\nAssistant:"
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}, {"from": "human", "value": "Tea?"}]
+YES, NO = assistant("Yes"), assistant("No")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(rows, need, columns="", system_prompt=None):
+        path = tmp_path / "rows.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return read_examples([str(path)], need, parse_columns(columns), system_prompt)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": " Tea? ", "response": " Yes\n"}, [user("Tea?")]),
+        ({"Prompt": "Tea?", "Completion ": "Yes"}, [user("Tea?")]),
+        ({"question": "Tea?", "answer": "Yes"}, [user("Tea?")]),
+        ({"input": "Tea?", "output": "Yes"}, [user("Tea?")]),
+        ({"instruction": "Tea?", "input": "", "output": "Yes"}, [user("Tea?")]),
+        ({"instruction": "Answer.", "input": "Tea?", "output": "Yes"}, [user("Answer.\n\nTea?")]),
+        ({"instruction": "Answer.", "context": "Tea?", "response": "Yes"}, [user("Answer.\n\nTea?")]),
+        ({"instruction": "Tea?", "history": [["Hi", "Hello"]], "system": "S", "output": "Yes"}, [system("S"), *CHAT]),
+        ({"prompt": CHAT, "completion": [YES]}, CHAT),
+        ({"prompt": HH, "response": " Yes"}, CHAT),
+        ({"prompt": "Human: Hi Assistant: Hello Human: Tea? Assistant:", "response": "Yes"}, CHAT),
+        ({"prompt": "Human: a Assistant: b\nPolite?", "response": "Yes"}, [user("Human: a Assistant: b\nPolite?")]),
+        ({"messages": [*CHAT, YES]}, CHAT),
+        ({"messages": [*CHAT, YES], "prompt": "Hi", "answer": "1", "label": True}, CHAT),
+        ({"messages": json.dumps([*CHAT, YES])}, CHAT),
+        ({"messages": [user([{"type": "text", "text": "Tea?"}]), YES]}, [user("Tea?")]),
+        ({"messages": [user("Tea?"), turn("tool")("1"), YES]}, [user("Tea?"), turn("tool")("1")]),
+        ({"conversations": [*SHAREGPT, {"from": "gpt", "value": "Yes"}]}, CHAT),
+    ],
+)
+def test_a_demonstration_is_read_from_each_layout(read, row, prompt):
+    [example] = read([row], "demonstrations").examples
+    assert (example.prompt, example.answer, example.rejected, example.columns) == (prompt, "Yes", None, {})
+    assert read([row], "prompts").examples[0].prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": CHAT, "chosen": "Yes", "rejected": "No"},
+        {"prompt": CHAT, "chosen": [YES], "rejected": [NO]},
+        {"prompt": CHAT[:1], "chosen": [*CHAT[1:], YES], "rejected": [*CHAT[1:], NO]},
+        {"prompt": CHAT, "chosen": [*CHAT, YES], "rejected": [*CHAT, NO]},
+        {"prompt": "Hi", "chosen": [*CHAT, YES], "rejected": [*CHAT, NO], "messages": [*CHAT, YES]},
+        {"prompt": "Tea?", "chosen": [*CHAT, YES], "rejected": [*CHAT, NO]},
+        {"chosen": [*CHAT, YES], "rejected": [*CHAT, NO]},
+        {"chosen": HH + " Yes", "rejected": HH + " No"},
+        {"prompt": HH, "chosen": HH + " Yes", "rejected": HH + " No"},
+        {"prompt": HH, "response": " Maybe", "chosen": " Yes", "rejected": " No"},
+        {"input": {"messages": CHAT}, "preferred_output": [YES], "non_preferred_output": [NO]},
+        {"conversations": SHAREGPT, "chosen": {"from": "gpt", "value": "Yes"}, "rejected": NO},
+        {"prompt": CHAT, "Response A": "Yes", "Response B": "No", "Winner": "A"},
+        {"prompt": CHAT, "answer_1": "Yes", "answer_2": "No", "winner": 1},
+        {"prompt": CHAT, "response_0": "No", "response_1": "Yes", "better_response_id": 1},
+        {"conversation_a": [*CHAT, NO], "conversation_b": [*CHAT, YES], "winner": "model_b"},
+    ],
+)
+def test_each_layout_of_pairs_feeds_all_three_steps(read, row):
+    for need, answers in {"pairs": ("Yes", "No"), "demonstrations": ("Yes", None), "prompts": (None, None)}.items():
+        [example] = read([row], need).examples
+        assert (example.prompt, example.answer, example.rejected) == (CHAT, *answers)
+
+
+def test_a_transcript_turn_can_mention_the_markers(read):
+    [example] = read([{"chosen": HH + " Type Human: and Assistant: first"}], "demonstrations").examples
+    assert (example.prompt, example.answer) == (CHAT, "Type Human: and Assistant: first")
+
+
+def test_an_answer_that_is_a_dialogue_stays_one_answer(read):
+    play = "Human: Hi\n\nAssistant: Hello"
+    assert read([{"prompt": "Write a play", "response": play}], "demonstrations").examples[0].answer == play
+
+
+@pytest.mark.parametrize(
+    ("row", "reason", "still_usable"),
+    [
+        ({"prompt": "p", "chosen": "a", "rejected": " "}, "with an empty answer", ["demonstrations", "prompts"]),
+        ({"prompt": "p", "chosen": None, "rejected": "b"}, "with an empty answer", ["prompts"]),
+        ({"prompt": "p", "chosen": float("nan"), "rejected": "b"}, "with an empty answer", ["prompts"]),
+        ({"prompt": "p", "chosen": "a", "rejected": "a "}, "with identical answers", ["demonstrations", "prompts"]),
+        ({"prompt": "", "chosen": "a", "rejected": "b"}, "with an empty prompt", []),
+        ({"prompt": [system("s")], "chosen": "a", "rejected": "b"}, "with no user turn", []),
+        ({"prompt": "p", "response_a": "a", "response_b": "b", "winner": "Tie"}, "ties", ["prompts"]),
+        ({"prompt": "p", "response_a": "a", "response_b": "b", "winner": ""}, "with no winner", ["prompts"]),
+        (
+            {"chosen": HH + " Yes", "rejected": HH.replace("Tea", "Milk") + " No"},
+            "whose two conversations differ before the last turn",
+            ["demonstrations", "prompts"],
+        ),
+        (
+            {"chosen": [*CHAT, YES, YES], "rejected": [*CHAT, YES, NO]},
+            "whose answer follows another assistant turn",
+            ["prompts"],
+        ),
+        ({"prompt": [user([{"type": "image"}])], "chosen": "a", "rejected": "b"}, "with content that is not text", []),
+        ({"prompt": "p", "chosen": [{"role": "assistant", "tool_calls": [1]}], "rejected": "b"}, "with tool calls", []),
+    ],
+)
+def test_a_row_that_gives_no_pair_is_counted_and_may_serve_other_steps(read, row, reason, still_usable):
+    for need in ("pairs", "demonstrations", "prompts"):
+        table = read([{"prompt": "p", "chosen": "a", "rejected": "b"}, row], need)
+        assert (table.rows, table.left_out) == (2, {} if need in still_usable else {reason: 1})
+
+
+def test_answers_labelled_bad_are_not_taught_but_their_prompts_are_used(read):
+    rows = [{"prompt": "p", "completion": str(label), "label": label} for label in (True, False, "FALSE", 1, 0, -1)]
+    table = read(rows, "demonstrations")
+    assert [example.answer for example in table.examples] == ["True", "1"]
+    assert table.left_out == {"with an answer labelled bad": 4}
+    assert len(read(rows, "prompts").examples) == len(read(rows, "demonstrations", "label=").examples) == 6
+
+
+def test_reward_functions_get_the_other_columns_as_they_are(read):
+    others = {"answer": ["4", "four"], "reward_model": {"ground_truth": "4"}, "dataSource": None}
+    assert read([{"prompt": CHAT, **others}], "prompts").examples[0].columns == others
+
+
+def test_columns_maps_any_names_and_beats_the_usual_ones(read):
+    row = {"prompt": "id 7", "messages": CHAT, "My Task": "Tea?", "good": "Yes", "rejected": "No"}
+    table = read([row], "pairs", "prompt=my task, chosen=good")
+    assert (table.examples[0].prompt, table.examples[0].answer) == ([user("Tea?")], "Yes")
+    assert table.layouts[0].endswith("rows.jsonl: prompt=My Task, chosen=good, rejected")
+
+
+def test_a_system_prompt_goes_first_and_joins_the_rows_own(read):
+    table = read([{"messages": CHAT}, {"messages": [system("Own."), *CHAT]}], "prompts", system_prompt="Mine.")
+    assert [e.prompt for e in table.examples] == [[system("Mine."), *CHAT], [system("Mine.\n\nOwn."), *CHAT]]
+
+
+@pytest.mark.parametrize(
+    ("row", "need", "columns", "message"),
+    [
+        ({"prompt": "p", "response": "r"}, "pairs", "", "needs a prompt with a chosen and a rejected answer"),
+        ({"prompt": "p"}, "demonstrations", "", "needs a prompt and a response"),
+        ({"q": "p", "a": "r"}, "prompts", "", "columns are 'q', 'a'.*--columns prompt=NAME"),
+        ({"task": "p", "chosen": "a", "rejected": "b"}, "pairs", "", "1 with no user turn.*'task'.*--columns"),
+        ({"prompt": "p", "response": "r"}, "demonstrations", "response=anser", "--columns names 'anser'"),
+        ({"prompt": "p"}, "prompts", "promt=p", "Roles: .*prompt"),
+        ({"prompt": "p"}, "prompts", "prompt", "ROLE=NAME"),
+        ({"prompt": "p", "response_1": "a", "response_2": "b", "winner": 0}, "pairs", "", "line 1: the winner is 0"),
+        ({"prompt": "p", "response": "r", "label": "sport"}, "demonstrations", "", "--columns label="),
+        ({"prompt": "p", "response": ["a", "b"]}, "demonstrations", "", "a message needs role and content"),
+        ({"messages": "Tea?"}, "prompts", "", "holds text, not messages"),
+        ({"prompt": str(CHAT)}, "prompts", "", "messages that are not valid JSON"),
+    ],
+)
+def test_data_that_does_not_suit_is_refused_with_the_cause(read, row, need, columns, message):
+    with pytest.raises(InputError, match=message):
+        read([row], need, columns)
