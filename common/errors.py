@@ -23,4 +23,12 @@ class Collapse(Unhealthy):
     """The actor's answers have degenerated, so its present weights are not worth keeping."""
 
 
+class Interrupted(Stop):
+    """A signal asked the run to end. The exit code is the shell's usual 128 + its number."""
+
+    def __init__(self, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal
+
+
 HUNG = 4  # the watchdog's exit code

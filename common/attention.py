@@ -1,0 +1,106 @@
+"""The fast path: sequences lie end to end without padding, and attention stays inside each of them.
+
+A model runs its own `forward`. Only the attention function is ours, through transformers' AttentionInterface.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from common import ranks
+
+NAME = "plain_rlhf"
+
+
+def is_packed(model: Any) -> bool:
+    return model.config._attn_implementation == NAME
+
+
+class Packed:
+    """One row that holds many sequences."""
+
+    def __init__(self, rows: list[list[int]]) -> None:
+        self.lengths = [len(row) for row in rows]
+        self.ids = torch.tensor([[token for row in rows for token in row]], device=ranks.device)
+        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(ranks.device)
+        self.windows: set[int | None] = set()  # the sliding windows that the model has asked for
+
+    def inputs(self) -> dict[str, Any]:
+        return {"input_ids": self.ids, "position_ids": self.positions, "layout": self, "use_cache": False}
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **how: Any) -> Tensor:
+        """q: [1, heads, tokens, dim]. k, v: [1, key heads, tokens, dim]. Returns [1, tokens, heads, dim]."""
+        self.windows.add(window)
+        outputs = []
+        for length, *qkv in zip(self.lengths, *(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True):
+            mask = None
+            if window and length > window:
+                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+            outputs.append(_attention(*qkv, mask=mask, **how).transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+
+class Cached(Packed):
+    """Sampling: one packed pass over the distinct prompts fills a preallocated cache, then each pass adds a token.
+
+    In the cache the prompts end at the same slot, so every row writes its next token to the same place.
+    """
+
+    def __init__(self, prompts: list[list[int]], new_tokens: int) -> None:
+        distinct = {prompt: i for i, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        super().__init__([list(prompt) for prompt in distinct])
+        self.copies = torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=ranks.device)
+        self.used = max(self.lengths)
+        self.slots = torch.arange(self.used + new_tokens, device=ranks.device)
+        self.starts = self.used - torch.tensor(self.lengths, device=ranks.device)[self.copies, None]
+        self.cache: dict[nn.Module, list[Tensor]] = {}  # keys and values: [rows, key heads, slots, dim]
+
+    def advance(self, tokens: Tensor) -> None:
+        self.ids, self.positions = tokens[:, None], self.used - self.starts
+        self.used += 1
+        self.visible = (self.slots[: self.used] >= self.starts)[:, None, None]
+
+    def keep(self, rows: Tensor) -> None:
+        self.starts = self.starts[rows]
+        for layer, stored in self.cache.items():
+            self.cache[layer] = [x[rows] for x in stored]
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **how: Any) -> Tensor:
+        if layer not in self.cache:
+            self.cache[layer] = [self._allocate(x.to(v.dtype)) for x in (k, v)]
+            return super().attend(layer, q, k, v, window, **how)
+        keys, values = self.cache[layer]
+        keys[:, :, self.used - 1], values[:, :, self.used - 1] = k[:, :, 0], v[:, :, 0]
+        seen = slice(max(0, self.used - window) if window else 0, self.used)
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])  # heads that share a key head, as its queries
+        output = _attention(grouped, keys[:, :, seen], values[:, :, seen], mask=self.visible[..., seen], **how)
+        return output.reshape(len(q), 1, q.shape[1], -1)
+
+    def _allocate(self, packed: Tensor) -> Tensor:
+        cache = packed.new_zeros(len(self.lengths), packed.shape[1], len(self.slots), packed.shape[3])
+        for row, prompt in enumerate(packed[0].split(self.lengths, dim=1)):
+            cache[row, :, self.used - prompt.shape[1] : self.used] = prompt
+        return cache[self.copies]
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, cap: float | None) -> Tensor:
+    """Causal unless a mask is given. `cap` is Gemma 2's soft cap on attention logits, which no fused kernel has."""
+    if (cap or q.is_cuda) and q.shape[1] != k.shape[1]:  # only some CUDA kernels take fewer key heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if not cap:
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+    logits = cap * torch.tanh(q @ k.mT * (scale or q.shape[-1] ** -0.5) / cap)
+    mask = torch.ones(logits.shape[-2:], dtype=torch.bool, device=q.device).tril() if mask is None else mask
+    return logits.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def _forward(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **given: Any) -> tuple[Tensor, None]:
+    how = {"scale": given.get("scaling"), "cap": given.get("softcap")}
+    return given["layout"].attend(layer, q, k, v, given.get("sliding_window"), **how), None
+
+
+AttentionInterface.register(NAME, _forward)

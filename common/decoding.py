@@ -1,0 +1,74 @@
+"""Running a network one token at a time. What is picked at each step is the sampler's business."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from common import attention, ranks, watchdog
+from common.models import padded
+
+if TYPE_CHECKING:
+    from common.rollout import Sampler
+
+
+def decode(network: Any, prompts: list[list[int]], sampler: "Sampler") -> None:
+    if not attention.is_packed(network):
+        return _decode_with_generate(network, prompts, sampler)
+    layout = attention.Cached(prompts, sampler.max_tokens)
+    ends = torch.tensor(layout.lengths, device=ranks.device).cumsum(0) - 1
+    logits = network(**layout.inputs(), logits_to_keep=ends).logits[0, layout.copies]
+    rows = torch.arange(len(prompts), device=ranks.device)
+    look_every = 1 if ranks.device.type == "cpu" else 16  # looking at `finished` makes the host wait for a GPU
+    with _few_rows_products(network):
+        for t in range(sampler.max_tokens):
+            watchdog.beat("sampling")
+            tokens = sampler.pick(logits, rows, t)
+            if (t + 1) % look_every == 0:
+                (going,) = (~sampler.finished[rows]).nonzero(as_tuple=True)
+                if len(going) == 0:
+                    break
+                if len(going) <= 0.75 * len(rows):  # dropping rows copies the cache, so wait until it pays
+                    layout.keep(going)
+                    rows, tokens = rows[going], tokens[going]
+            if t + 1 < sampler.max_tokens:
+                layout.advance(tokens)
+                logits = network(**layout.inputs()).logits[:, 0]
+
+
+def _decode_with_generate(network: Any, prompts: list[list[int]], sampler: "Sampler") -> None:
+    """For a model off the fast path: `generate` keeps its cache, and is left no choice but the sampler's."""
+    ids = padded([prompt[::-1] for prompt in prompts]).flip(1)
+    mask = padded([[1] * len(prompt) for prompt in prompts]).flip(1)
+    rows = torch.arange(len(prompts), device=ranks.device)
+
+    def force(so_far: Tensor, logits: Tensor) -> Tensor:
+        watchdog.beat("sampling")
+        tokens = sampler.pick(logits, rows, so_far.shape[1] - ids.shape[1])
+        return torch.full_like(logits, -torch.inf).scatter(1, tokens[:, None], 0.0)
+
+    stops = sampler.stop_ids.tolist()
+    network.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0], use_cache=True)
+    network.generate(ids, attention_mask=mask, max_new_tokens=sampler.max_tokens, logits_processor=[force])
+
+
+@contextmanager
+def _few_rows_products(network: Any) -> Iterator[None]:
+    """For a few rows on a CPU, W @ x.T is faster than the x @ W.T of nn.Linear."""
+
+    def product(layer: nn.Linear, x: Tensor) -> Tensor:
+        y = (layer.weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if layer.bias is None else y + layer.bias.to(y.dtype)
+
+    layers = [layer for layer in network.modules() if type(layer) is nn.Linear] if ranks.device.type == "cpu" else []
+    for layer in layers:
+        vars(layer)["forward"] = partial(product, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]

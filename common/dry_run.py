@@ -1,0 +1,38 @@
+"""--dry_run: the data as the model would see it."""
+
+from itertools import groupby
+from typing import Any
+
+from common.chat import Chat
+from common.dataset import Dataset
+from common.logs import say
+from common.tokens import Demonstration, Pair, Sequence
+
+
+def describe(data: Dataset[Any], chat: Chat) -> None:
+    rows = (
+        [row.chosen if row.chosen.size > row.rejected.size else row.rejected for row in data.train]
+        if isinstance(data.train[0], Pair)
+        else data.train
+    )
+    sizes = sorted(row.size for row in rows)
+    percentiles = "  ".join(f"{p}%: {sizes[(len(sizes) - 1) * p // 100]}" for p in (0, 50, 90, 99, 100))
+    say(f"tokens per sequence  {percentiles}")
+    first = data.train[0]
+    if isinstance(first, Demonstration):
+        say(f"one example, with the trained tokens in [[ ]]:\n{_marked(chat, first, first.trained)}")
+    elif isinstance(first, Pair):
+        say(f"one pair, with the answers in [[ ]]. Chosen:\n{_marked(chat, first.chosen)}")
+        say(f"Rejected:\n{_marked(chat, first.rejected)}")
+    else:
+        say(f"one prompt:\n{chat.tokenizer.decode(list(first.ids))}[[the actor's answer, which is trained]]")
+    say("dry run: flags and data are in order. No weights were loaded and nothing was written.")
+
+
+def _marked(chat: Chat, sequence: Sequence, trained: bytes | None = None) -> str:
+    text = chat.tokenizer.decode(list(sequence.prompt))
+    flags = trained or [1] * len(sequence.answer)
+    for flag, run in groupby(zip(sequence.answer, flags, strict=True), key=lambda pair: pair[1]):
+        piece = chat.tokenizer.decode([token for token, _ in run])
+        text += f"[[{piece}]]" if flag else piece
+    return text

@@ -1,0 +1,85 @@
+"""A rough estimate of the memory that a run needs on each device, and what to do when it is too much."""
+
+from argparse import Namespace
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from common import ranks
+from common.args import DTYPES, Training
+from common.logs import say, warn
+from common.rollout import CACHE_MICRO_BATCHES
+from common.sources import Source, explained
+
+GIB = 2**30
+
+
+@cache
+def skeleton(source: Source) -> Any:
+    """The network's modules without their weights."""
+    kind = AutoModelForSequenceClassification if source.has_score_head else AutoModelForCausalLM
+    with torch.device("meta"), explained(f"{source.name} is neither a causal language model nor a classifier"):
+        return kind.from_config(source.config, trust_remote_code=source.trusted)
+
+
+def estimate(args: Namespace, trained: list[tuple[Source, Training]], frozen: list[Source], longest: int) -> None:
+    parts = needed_bytes(args, trained, frozen, longest, ranks.size)
+    if ranks.device.type == "cuda":
+        available = torch.cuda.get_device_properties(ranks.device).total_memory
+    else:
+        available = psutil.virtual_memory().total // ranks.local_size()
+    needed, detail = sum(parts.values()), ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
+    say(f"memory: roughly {needed / GIB:.1f} of {available / GIB:.0f} GiB per device ({detail})")
+    if needed > available:
+        warn(f"this run will probably not fit in memory. {advice(args)}")
+
+
+def needed_bytes(
+    args: Namespace, trained: list[tuple[Source, Training]], frozen: list[Source], longest: int, devices: int
+) -> dict[str, float]:
+    width, tokens = DTYPES[args.dtype].itemsize, max(args.micro_batch_tokens, longest)
+    sharded = any(training.zero_stage == 3 for _, training in trained)
+    weights = sum(skeleton(source).num_parameters() for source in frozen) * width / (devices if sharded else 1)
+    optimiser = passes = 0.0
+    for source, training in trained:
+        config, count = source.config.get_text_config(), skeleton(source).num_parameters()
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        learned = 20 * training.lora_dim * hidden * layers or count
+        if args.engine == "deepspeed":
+            stage, samples = training.zero_stage, args.step == 1 or training.role == "actor"
+            weights += count * width * ((1 / devices + samples) if stage == 3 else 1)
+            optimiser += learned * width / (devices if stage >= 2 else 1)
+            optimiser += 0 if args.offload and args.device != "cpu" else learned * 16 / devices
+        else:
+            weights += count * (width if training.lora_dim else 4 + width % 4)  # autocast keeps a cast copy
+            optimiser += learned * 12
+        kept = (layers + 24 if training.gradient_checkpointing else 24 * layers) * hidden
+        passes = max(passes, tokens * width * (kept + 3 * config.vocab_size))
+        if training.role == "actor":
+            answers = (
+                args.batch_size * args.gradient_accumulation_steps * args.generation_batches * args.num_generations
+            )
+            cached = min(answers * longest, CACHE_MICRO_BATCHES * args.micro_batch_tokens)
+            heads = config.num_attention_heads
+            passes = max(
+                passes, cached * width * 2 * layers * hidden * getattr(config, "num_key_value_heads", heads) / heads
+            )
+    return {"weights": weights, "gradients and optimiser": optimiser, "passes": passes}
+
+
+def advice(args: Namespace) -> str:
+    """The flags that save memory, from those that cost least to those that change what is trained."""
+
+    def flag(name: str, value: str = "") -> str:
+        return " ".join(
+            f"--{role}{name} {value}".strip() for role in (["actor_", "critic_"] if args.step == 3 else [""])
+        )
+
+    options = [f"--micro_batch_tokens {max(1, args.micro_batch_tokens // 2)}", flag("gradient_checkpointing")]
+    options += [flag("zero_stage", "3")] if ranks.size > 1 else []
+    options += ["--offload"] if args.device == "cuda" else []
+    options += [flag("lora_dim", "16"), "shorter length limits", "a smaller model"]
+    return f"Try, in this order: {'; '.join(options)}."

@@ -1,0 +1,85 @@
+"""Step 1, supervised fine-tuning: teach a language model to answer as the demonstrations do.
+
+minimise  -log pi(y_t | x, y_<t),  averaged over the assistant's tokens and each answer's stop token
+
+python step1_sft.py                                                   # the demo
+python step1_sft.py --data_path chats.jsonl --model_name_or_path NAME
+"""
+
+from argparse import Namespace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from common import backends, demo, dry_run, engine, memory, ranks, weights
+from common.args import MOST_USED, Parser, add_training_flags, count, training_of
+from common.chat import Chat
+from common.dataset import load_dataset
+from common.launch import launch
+from common.logs import Line, say
+from common.models import Policy, padded
+from common.rollout import sample
+from common.run import Run
+from common.sources import Source
+from common.tokens import Demonstration, encode_demonstration
+
+SHOWN_ANSWERS, SHOWN_TOKENS = 4, 48
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    parser = Parser(1, __doc__)
+    add = parser.group(MOST_USED)
+    add("--model_name_or_path", str, demo.BASE_MODEL, "the model to start from")
+    add("--per_device_train_batch_size", count, 16, "conversations that each rank takes for one update")
+    add("--max_seq_len", count, 1024, "the most tokens in a conversation")
+    add_training_flags(parser, learning_rate=1e-5)
+    return parser.parse(argv)
+
+
+def sft_loss(log_probs: Tensor, batch: list[Demonstration]) -> Tensor:
+    """-sum of log pi(y_t) over the trained tokens. log_probs: [conversations, tokens]."""
+    return -(log_probs * padded([row.trained for row in batch])).sum()
+
+
+def trained_tokens(batch: list[Demonstration]) -> Tensor:
+    """Over all ranks. Dividing by this, not by each micro-batch's count, gives every token the same weight."""
+    return ranks.total(sum(sum(row.trained) for row in batch))
+
+
+def train(args: Namespace, run: Run) -> None:
+    source, training = Source(args.model_name_or_path, args.trust_remote_code), training_of(args)
+    say(f"model {source.name}")
+    source.check_context(args.max_seq_len, "--max_seq_len")
+    chat = Chat(source, args.chat_template_kwargs)
+    data = load_dataset(args, chat, encode_demonstration, "max_seq_len")
+    memory.estimate(args, [(source, training)], [], args.max_seq_len)
+    if args.dry_run:
+        return dry_run.describe(data, chat)
+    network = weights.load_language_model(source, chat, backends.weights_dtype(args, training))
+    model = backends.trained_engine(Policy(network, chat), training, args)
+
+    for _, batch in run.steps(data, [model], partial(evaluate, model, args.max_seq_len)):
+        tokens = trained_tokens(batch)
+        for part in model.micro_batches(batch):
+            loss = sft_loss(model(part), part) / tokens
+            model.backward(loss, loss=loss)
+        run.record(engine.step(model))
+
+
+@torch.no_grad()
+def evaluate(model: engine.TrainedEngine, limit: int, held_out: list[Demonstration]) -> tuple[Line, list[Line]]:
+    batch = ranks.share(held_out)
+    loss = ranks.total(sft_loss(model.infer(batch), batch)) / trained_tokens(batch)
+    prompts = [row.prompt for row in held_out[:SHOWN_ANSWERS]]
+    answers = sample(model, prompts, min(SHOWN_TOKENS, limit - max(map(len, prompts))))
+    samples = [{"prompt": model.model.chat.decode(list(a.prompt)), "answer": a.text} for a in answers]
+    return {"eval_loss": loss.item()}, samples
+
+
+def main(argv: list[str] | None = None) -> None:
+    launch(train, parse_args(argv))
+
+
+if __name__ == "__main__":
+    main()
