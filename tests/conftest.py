@@ -1,0 +1,45 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads, and tests run side by side
+
+import pytest
+import torch
+
+import tiny
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    """A tiny Llama, a reward model with its tokenizer, and a preference file. Tests must not change them."""
+    folder = tmp_path_factory.mktemp("shelf")
+    return {
+        "model": tiny.model(folder / "model"),
+        "reward": tiny.model(folder / "reward", labels=1, seed=1),
+        "data": tiny.write_rows(folder / "pairs.jsonl", tiny.pairs()),
+        "eval": tiny.write_rows(folder / "eval.jsonl", tiny.pairs(5, seed=1)),
+    }
+
+
+@pytest.fixture(scope="session")
+def settings(shelf):
+    """settings(step, output_dir, **changes): the flags of a tiny fp32 run of three steps, for runs.run."""
+
+    def make(step, output_dir, **changes):
+        values = dict(data_path=shelf["data"], eval_data_path=shelf["eval"], output_dir=output_dir, max_steps=3)
+        values |= dict(dtype="fp32", device="cpu")
+        if step < 3:
+            values |= dict(model_name_or_path=shelf["model"], per_device_train_batch_size=8, learning_rate=1e-3)
+        else:
+            values |= dict(actor_model_name_or_path=shelf["model"], reward_model_name_or_path=shelf["reward"])
+            values |= dict(per_device_generation_batch_size=8, max_answer_seq_len=12, calibration_answers=8)
+            values |= dict(actor_learning_rate=1e-3, critic_learning_rate=1e-3)
+        return values | changes
+
+    return make

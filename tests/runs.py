@@ -1,0 +1,125 @@
+"""Running the steps as users do, and reading what they leave behind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import step1_sft
+import step2_reward
+import step3_ppo
+
+ROOT = Path(__file__).parent.parent
+STEPS = {1: step1_sft, 2: step2_reward, 3: step3_ppo}
+BIN = Path(sys.executable).parent
+
+
+def flags(**values):
+    """flags(max_steps=3, offload=True, data_path=[a, b]) as a command line. None and False leave a flag out."""
+    words = []
+    for name, value in values.items():
+        if value is not None and value is not False:
+            words += [f"--{name}", *([] if value is True else map(str, value if isinstance(value, list) else [value]))]
+    return words
+
+
+def run(step, **values):
+    """Run a step in this process, and return its output folder."""
+    STEPS[step].main(flags(**values))
+    return Path(values["output_dir"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def launcher(name, ranks=2):
+    port, count = free_port(), str(ranks)
+    return {
+        "python": [sys.executable],
+        "deepspeed": [str(BIN / "deepspeed"), "--num_gpus", count, "--master_port", port],
+        "torchrun": [str(BIN / "torchrun"), "--nproc_per_node", count, "--master_addr=127.0.0.1", "--master_port", port],
+        "accelerate": [str(BIN / "accelerate"), "launch", "--multi_gpu", "--num_processes", count, "--main_process_port", port],
+    }[name]
+
+
+def environment(**more):
+    """Without the variables that a DeepSpeed run in this process has set."""
+    left = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "DS_ACCELERATOR")
+    return {key: value for key, value in os.environ.items() if key not in left} | {"PYTHONPATH": str(ROOT), **more}
+
+
+def start(command, cwd=None, **env):
+    return subprocess.Popen(
+        list(map(str, command)), cwd=cwd, env=environment(**env), text=True, start_new_session=True,
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )
+
+
+def finish(process, timeout=600):
+    """The exit code and the output. A job that overruns is ended with all that it started."""
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise AssertionError(f"timed out:\n{process.communicate()[0]}") from None
+    return process.returncode, output
+
+
+def call(command, cwd=None, **env):
+    return finish(start(command, cwd, **env))
+
+
+def job_file(folder, jobs):
+    """Arguments for worker.py, which runs many jobs in one launch: starting the ranks takes longer than a tiny run."""
+    path = Path(folder) / f"jobs-{free_port()}.json"
+    path.write_text(json.dumps(jobs))
+    return [ROOT / "tests" / "worker.py", path]
+
+
+def job(step, patch=None, **values):
+    return {"step": step, "argv": flags(**values), "patch": patch}
+
+
+def run_jobs(name, folder, jobs, ranks=2):
+    """Each job's exit code and output, in order."""
+    code, output = call([*launcher(name, ranks), *job_file(folder, jobs)])
+    assert code == 0, output
+    parts = output.split("=== job ended with ")
+    assert len(parts) == len(jobs) + 1, output
+    return [(int(after.split()[0]), before) for before, after in zip(parts, parts[1:], strict=False)]
+
+
+def lines(folder, name="metrics.jsonl"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return [json.loads(line, parse_constant=refuse) for line in (Path(folder) / name).read_text().splitlines()]
+
+
+def step_lines(folder):
+    return [line for line in lines(folder) if "seconds" in line]
+
+
+def timeless(folder):
+    return [{key: value for key, value in line.items() if key != "seconds"} for line in lines(folder)]
+
+
+def saved_weights(folder):
+    """Every exported tensor of a run, by model and name."""
+    folder = Path(folder)
+    files = [path for part in ("", "actor", "critic") if (path := folder / part / "model.safetensors").exists()]
+    assert files, f"{folder} has no model"
+    return {f"{file.parent.relative_to(folder)}/{k}": v for file in files for k, v in load_file(file).items()}
+
+
+def weight_gap(first, second):
+    first, second = saved_weights(first), saved_weights(second)
+    assert first.keys() == second.keys()
+    return torch.stack([(first[name].float() - second[name].float()).abs().max() for name in first]).max().item()
