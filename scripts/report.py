@@ -1,0 +1,30 @@
+"""Draw the curves, notices and answers of a run in progress, or of several runs together, as one HTML page.
+
+python scripts/report.py output/ppo                              # writes output/ppo/report.html
+python scripts/report.py output/kl_low output/kl_high --output comparison.html
+"""
+
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from pathlib import Path
+
+from common import folder
+from common.errors import InputError
+from common.report import write_report
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False)
+    parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER", help="a run's --output_dir")
+    parser.add_argument("--output", type=Path, help="FOLDER/report.html if left out, or report.html for several runs")
+    args = parser.parse_args(argv)
+    target = args.output or (args.folders[0] if len(args.folders) == 1 else Path()) / "report.html"
+    try:
+        with folder.writing(str(target)):
+            write_report(args.folders, target)
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")
+    print(f"wrote {target}")
+
+
+if __name__ == "__main__":
+    main()
