@@ -1,0 +1,25 @@
+"""A reward function in verl's form, which scores one answer at a time: is the final result right?
+
+python step3_ppo.py --data_path openai/gsm8k:main --actor_model_name_or_path NAME \
+    --reward_fn examples/gsm8k.py:final_answer
+"""
+
+import re
+from decimal import Decimal
+
+# A minus sign counts unless it follows a word or a bracket, as in 10-3. Commas count only between thousands.
+NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def result(text: str) -> Decimal | None:
+    """The first number after the last ####, or with no such mark the last number."""
+    _, mark, tail = text.replace("$", "").replace("\N{MINUS SIGN}", "-").rpartition("####")
+    numbers = NUMBER.findall(tail)
+    return Decimal(numbers[0 if mark else -1].replace(",", "")) if numbers else None
+
+
+def final_answer(solution_str: str, ground_truth: str | float) -> float:
+    """1.0 if the results are equal, else 0.0. `ground_truth` is the bare result or a whole GSM8K solution."""
+    if (truth := result(str(ground_truth))) is None:  # scoring 0 would hide that the data is wrong
+        raise ValueError(f"the ground truth {ground_truth!r} holds no result; give the data an `answer` column")
+    return float(result(solution_str) == truth)

@@ -1,0 +1,51 @@
+import pytest
+
+from common.errors import Unhealthy
+from common.reward_functions import load_reward_functions
+from common.tokens import Prompt
+
+from runs import ROOT
+
+GSM8K, FORMAT = "gsm8k.py:final_answer", "format_rule.py:one_short_sentence"
+
+
+def scores(spec, answers, **columns):
+    [function] = load_reward_functions([str(ROOT / "examples" / spec)])
+    return function([Prompt([1], [{"role": "user", "content": "Well?"}], columns)] * len(answers), answers)
+
+
+@pytest.mark.parametrize(
+    ("truth", "right", "wrong"),
+    [
+        ("72", ["#### 72", "48 + 24 = 72.", "#### 72\nIn 2 months.", "$72.00"], ["", "720", "72.5", "72\n####"]),
+        ("72", ["#### 1\n#### 72", "pages 70-72", "1,72"], ["72, no, 73", "72\n#### 7", "-72", "1,072", ".72"]),
+        ("1,200", ["1200", "#### $1,200."], ["200", "1.200", "1, 200", "1,2000"]),
+        ("-3", ["It is -3.", "####-3", "-$3", "\N{MINUS SIGN}3"], ["3", "10-3", "(4+6)-3"]),
+        ("0", ["0", "0.0"], ["none", "10"]),
+        ("He has 5 - 2 = <<5-2=3>>3 left.\n#### -1,000", ["-1000"], ["3", "1000"]),
+        (18, ["18"], ["9" * 5000]),
+    ],
+)
+def test_only_the_right_final_result_scores(truth, right, wrong):
+    expected = [1.0] * len(right) + [0.0] * len(wrong)
+    assert scores(GSM8K, right + wrong, answer=truth) == expected
+    assert scores(GSM8K, right + wrong, reward_model={"ground_truth": truth}, data_source="gsm8k") == expected
+
+
+def test_data_without_a_ground_truth_stops_the_run():
+    with pytest.raises(Unhealthy, match="holds no result"):
+        scores(GSM8K, ["no number here either"])
+
+
+@pytest.mark.parametrize("text", ["It was good.", " It was good.\n", "It costs 3.5 euros, sadly.", "a " * 11 + "b."])
+def test_one_short_sentence_scores_one(text):
+    assert scores(FORMAT, [text, "No."], topic="films") == [1.0, 0.0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "Too short.", "a " * 12 + "b.", "It was good", "It was good!", "It was good...", ", , ,.", "So good ."]
+    + ["It was. It is.", "It was.It is.", "Was it? It was.", "It was\nvery good.", "It was 3. 4 came next."],
+)
+def test_anything_else_scores_zero(text):
+    assert scores(FORMAT, [text]) == [0.0]
