@@ -1,0 +1,199 @@
+import io
+import json
+import math
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from scripts import chat, evaluate, explain
+
+import runs
+import tiny
+
+
+@pytest.fixture(scope="module")
+def ppo(settings, tmp_path_factory):
+    return runs.run(3, **settings(3, tmp_path_factory.mktemp("ppo"), kl_ctl=0.3, temperature=0.8))
+
+
+@pytest.fixture(scope="module")
+def ruled(settings, tmp_path_factory):
+    """A run with no critic, scored by a function that counts capitals; and that function's name."""
+    folder = tmp_path_factory.mktemp("ruled")
+    (folder / "rule.py").write_text(
+        "def capitals(prompts, texts):\n    return [sum(map(str.isupper, t)) for t in texts]"
+    )
+    rule = f"{folder}/rule.py:capitals"
+    changes = dict(reward_model_name_or_path=None, reward_fn=rule, adv_estimator="rloo", num_generations=2, max_steps=1)
+    return runs.run(3, **settings(3, folder / "run", **changes)), rule
+
+
+def call(script, **flags):
+    script.main(runs.flags(dtype="fp32", device="cpu", **flags))
+
+
+def spy(monkeypatch, module, name):
+    """The arguments and the result of every call."""
+    calls, original = [], getattr(module, name)
+
+    def recorded(*arguments):
+        calls.append((arguments, original(*arguments)))
+        return calls[-1][1]
+
+    monkeypatch.setattr(module, name, recorded)
+    return calls
+
+
+@torch.no_grad()
+def log_probs(folder, answer):
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([answer.prompt + answer.answer])).logits
+    return (logits[0, len(answer.prompt) - 1 : -1] / 0.8).log_softmax(-1)[range(len(answer.answer)), answer.answer]
+
+
+@torch.no_grad()
+def classify(folder, *rows):
+    network = AutoModelForSequenceClassification.from_pretrained(folder)
+    return torch.cat([network(torch.tensor([ids])).logits for ids in rows])
+
+
+def table(output):
+    head, *rows = next(part for part in output.split("\n\n") if part.startswith("token")).splitlines()
+    names = head.split()[1:]
+    return dict(zip(names, torch.tensor([list(map(float, r.split()[-len(names) :])) for r in rows]).T, strict=True))
+
+
+def test_the_explained_answer_has_the_figures_of_plain_transformers(ppo, shelf, capsys, monkeypatch):
+    calls = spy(monkeypatch, explain, "show")
+    call(explain, run=ppo, prompt="why?", answers=3)
+    shown, experience = table(capsys.readouterr().out), calls[0][0][0]
+    answer, size = experience.answers[0], len(experience.answers[0].answer)
+    mean, deviation = json.loads((ppo / "run.json").read_text())["state"]["calibration"]
+    actor, reference = log_probs(ppo / "actor", answer), log_probs(shelf["model"], answer)
+    stop = AutoTokenizer.from_pretrained(shelf["reward"]).convert_tokens_to_ids("<|eot_id|>")
+    raw = classify(shelf["reward"], [*answer.prompt, *answer.answer[: size - answer.finished], stop]).item()
+    rewards = -0.3 * (actor - reference)
+    rewards[-1] += (raw - mean) / deviation - (not answer.finished)
+    values = classify(ppo / "critic", *(answer.prompt + answer.answer[:t] for t in range(size)))[:, 0]
+    expected = dict(log_prob=actor, reference=reference, kl_penalty=0.3 * (actor - reference), reward=rewards)
+    for name, column in (expected | dict(value=(values - mean) / deviation)).items():
+        torch.testing.assert_close(shown[name], column, atol=1e-3, rtol=0)
+    raw_advantages = (experience.returns - experience.values)[experience.mask]
+    whitened = (raw_advantages - raw_advantages.mean()) / raw_advantages.std(correction=0)
+    torch.testing.assert_close(shown["advantage"], whitened[:size], atol=1e-3, rtol=0)
+
+
+def test_a_run_without_a_critic_is_explained_once_its_function_is_named(ruled, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        call(explain, run=ruled[0])
+    assert f"add --reward_fn {ruled[1]}" in capsys.readouterr().err
+    call(explain, run=ruled[0], reward_fn=ruled[1])
+    shown = table(capsys.readouterr().out)
+    assert "value" not in shown and len(shown["advantage"].unique()) == 1
+
+
+def encoder(folder):
+    words = tiny.tokenizer(bos=True)
+    sizes = dict(vocab_size=len(words), dim=16, hidden_dim=16, n_layers=1, n_heads=2, initializer_range=0.5)
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(AutoConfig.for_model("distilbert", **sizes)).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("make", [encoder, lambda folder: tiny.model(folder, "opt", labels=2)])
+def test_kl_and_win_rates_match_plain_transformers(ppo, shelf, tmp_path, monkeypatch, make):
+    judge, sampled = make(tmp_path / "judge"), spy(monkeypatch, evaluate, "sample")
+    call(evaluate, models=ppo, judge=judge, best_of=[], output=tmp_path / "out.json")
+    before, after = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert (before["model"], after["model"]) == (shelf["model"], str(ppo / "actor"))
+    answers = sampled[1][1]
+    kl = fmean((log_probs(ppo / "actor", a) - log_probs(shelf["model"], a)).sum() for a in answers)
+    assert after["kl"] == pytest.approx(kl, abs=1e-3)
+    assert after["length"] == fmean(len(a.answer) for a in answers)
+    words = AutoTokenizer.from_pretrained(judge)
+    old, new = (classify(judge, *words(row["answers"])["input_ids"]).diff()[:, 0] for row in (before, after))
+    assert after["positive"] == pytest.approx(fmean(new > 0))
+    assert after["win_rate"] == pytest.approx(fmean(new > old) + fmean(new == old) / 2)
+    for end in after["win_interval"]:  # Wilson's ends lie 1.96 of their own standard errors from the share
+        assert (end - after["win_rate"]) ** 2 == pytest.approx(1.96**2 * end * (1 - end) / 5, abs=1e-6)
+
+
+def test_best_of_n_keeps_the_highest_of_the_first_n_of_one_sample(ruled, tmp_path, monkeypatch):
+    sampled = spy(monkeypatch, evaluate, "sample")
+    call(evaluate, models=ruled[0], reward_fn=ruled[1], best_of=[4, 2], output=tmp_path / "out.json")
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert [len(answers) for _, answers in sampled] == [5, 5, 20] and result["judge"] is None
+    capitals = [sum(map(str.isupper, a.text)) for a in sampled[2][1]]
+    for row, n, bound in zip(result["models"][2:], (2, 4), (math.log(2) - 0.5, math.log(4) - 0.75), strict=True):
+        assert row["score"] == pytest.approx(fmean(max(capitals[i : i + n]) for i in range(0, 20, 4)))
+        assert row["kl"] == pytest.approx(bound) and row["kl_is_bound"]
+
+
+def test_data_is_held_out_as_in_training_and_another_reward_model_is_calibrated_afresh(ppo, settings, tmp_path):
+    data = tiny.write_rows(tmp_path / "other.jsonl", tiny.pairs(100, seed=2))
+    trained = runs.run(3, **settings(3, tmp_path / "run", data_path=data, eval_data_path=None, max_steps=1))
+    other = tiny.model(tmp_path / "other", labels=1, seed=5)
+    call(evaluate, models=ppo, data_path=data, reward_model_name_or_path=other, best_of=[], output=tmp_path / "o")
+    result = json.loads((tmp_path / "o").read_text())
+    assert result["prompts"] == [line["prompt"] for line in runs.lines(trained, "samples.jsonl") if line["step"] == 0]
+    baseline = result["models"][0]
+    assert baseline["score"] == pytest.approx(baseline["finished"] - 1, abs=1e-4)  # 0, less the penalty for no stop
+
+
+def test_the_defaults_are_the_demos_run_and_judge_and_only_for_its_data(settings, shelf, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(evaluate, "DEMO_JUDGE", str(encoder(tmp_path / "judge")))
+    demo = dict(data_path=None, eval_data_path=None, max_steps=1, max_prompt_seq_len=128, max_eval_rows=4)
+    runs.run(3, **settings(3, "output/ppo", **demo))
+    call(evaluate, output="out.json")
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert [row["model"] for row in result["models"][1:]] == ["output/ppo/actor", "best of 4", "best of 16"]
+    assert result["judge"] == evaluate.DEMO_JUDGE and len(result["prompts"]) == 4
+    with pytest.raises(SystemExit, match="2"):
+        call(evaluate, data_path=shelf["data"])
+    assert "Give --models" in capsys.readouterr().err
+
+
+def test_a_chat_remembers_its_turns_until_it_is_reset(ppo, monkeypatch, capsys):
+    sampled = spy(monkeypatch, chat, "sample")
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n/reset\nthree\n"))
+    call(chat, model=ppo, max_answer_seq_len=6)
+    words, first = AutoTokenizer.from_pretrained(ppo / "actor"), sampled[0][1][0].text
+    for (arguments, _), texts in zip(sampled, (["one"], ["one", first, "two"], ["three"]), strict=True):
+        turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        assert arguments[1] == [words.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]]
+    assert capsys.readouterr().out.startswith(first)
+
+
+def test_a_reward_model_scores_a_typed_answer_as_plain_transformers_does(settings, tmp_path, monkeypatch, capsys):
+    folder = runs.run(2, **settings(2, tmp_path))
+    monkeypatch.setattr("sys.stdin", io.StringIO("why?\nabab\n"))
+    call(chat, model=folder)
+    turns = [{"role": "user", "content": "why?"}, {"role": "assistant", "content": "abab"}]
+    expected = classify(folder, AutoTokenizer.from_pretrained(folder).apply_chat_template(turns)["input_ids"]).item()
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_bad_input_is_a_short_error(ppo, shelf, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("a prompt with no answer\n"))
+    for script, flags, message in [
+        (explain, {}, "holds no run of step 3"),
+        (explain, dict(run=ppo, prompt="a" * 2000), "too long"),
+        (explain, dict(run=ppo, answers=1), "2 or more"),
+        (evaluate, {}, "holds no finished run"),
+        (evaluate, dict(models=ppo, temperature=0), "above 0"),
+        (evaluate, dict(models=ppo, judge=shelf["reward"]), "shares their faults"),
+        (evaluate, dict(models=ppo, judge=shelf["model"]), "no trained score head"),
+        (evaluate, dict(models=ppo, reference=tiny.model(tmp_path / "gpt2", "gpt2")), "different tokenizers"),
+        (evaluate, dict(models=ppo, output="missing/out.json"), "no folder missing"),
+        (chat, {}, "no model at output/ppo"),
+        (chat, dict(model=shelf["reward"]), "ended after a prompt"),
+    ]:
+        capsys.readouterr()
+        with pytest.raises(SystemExit, match="2"):
+            call(script, **flags)
+        error = capsys.readouterr().err
+        assert message in error and error.count("\n") == 1
