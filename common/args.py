@@ -99,8 +99,10 @@ class Parser(ArgumentParser):
         except InputError as error:
             self.error(str(error))
         args.step, args.notices = self.step, notices
-        args.command = [word for word in argv if not word.startswith("--local_rank")]
+        args.command = argv
         args.given = [word[2:].split("=")[0] for word in ours if word.startswith("--")]
+        if args.data_path == ["local/jsonfile"]:  # DeepSpeed-Chat's name for data/train.json and data/eval.json
+            args.eval_data_path = args.eval_data_path or args.data_path
         demo.apply_preset(args)
         for role in roles_of(args):
             if getattr(args, f"{role}lora_dim") and f"{role}learning_rate" not in args.given:
@@ -193,7 +195,8 @@ def _add_shared_flags(parser: Parser) -> None:
     add = parser.group("logs and checkpoints")
     add("--eval_steps", whole, 50, "evaluate this often, as well as before and after; 0 for only those two")
     add("--max_eval_rows", count, 64 if parser.step == 3 else 1000, "the most held-out rows to evaluate")
-    add("--save_steps", whole, 50, "write a checkpoint this often and at the end; 0 for only when interrupted")
+    often = 20 if parser.step == 3 else 200
+    add("--save_steps", whole, often, "write a checkpoint this often and at the end; 0 for only when interrupted")
     add("--resume", str, None, "go on from the latest checkpoint, or from this one", nargs="?", const="latest")
     add("--report_to", ["tensorboard", "wandb"], [], "also send the metrics there", nargs="+")
     add("--hang_timeout", positive, 600, "end the job after this long without progress", metavar="SECONDS")

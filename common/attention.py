@@ -35,11 +35,13 @@ class Packed:
         """q: [1, heads, tokens, dim]. k, v: [1, key heads, tokens, dim]. Returns [1, tokens, heads, dim]."""
         self.windows.add(window)
         outputs = []
-        for length, *qkv in zip(self.lengths, *(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True):
+        for length, query, key, value in zip(
+            self.lengths, *(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True
+        ):
             mask = None
             if window and length > window:
                 mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-            outputs.append(_attention(*qkv, mask=mask, **how).transpose(1, 2))
+            outputs.append(_attention(query, key, value, mask, **how).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
 

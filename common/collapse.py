@@ -1,10 +1,17 @@
-"""Telling a collapse from healthy learning, by comparing a run's latest steps with its own start."""
+"""Telling a collapse from healthy learning, by comparing a run's latest steps with its own start.
+
+No one figure is enough. Healthy runs lose entropy, change length and narrow their scores, and collapsed answers
+often still differ as strings. docs/troubleshooting.md shows the runs on which the thresholds were set.
+"""
 
 from argparse import Namespace
+from statistics import median
 
 from common.logs import Line
 
-WINDOW = 5
+WINDOW = 5  # "now" is the median of this many steps
+START = 3  # and "the start" the median of the first few
+MOVED = 2.0  # nats of KL. An actor closer than this to the reference has not collapsed.
 SIGNALS = ("score", "score_std", "kl", "entropy", "repetition", "diversity", "answer_length", "finished")
 
 
@@ -13,16 +20,68 @@ def usable(history: list[Line]) -> list[Line]:
 
 
 def evidence(history: list[Line], args: Namespace) -> list[str]:
-    return []
-
-
-def drifts(history: list[Line]) -> dict[str, str]:
-    return {}
+    """What shows a collapse; empty if there is none."""
+    if not (ends := _start_and_now(history)):
+        return []
+    start, now = ends
+    symptoms = _symptoms(start, now, severity=1)
+    if not args.reward_model_name_or_path:  # a rule may have one right answer
+        symptoms.pop("diversity", None)
+    frozen = now["score_std"] < start["score_std"] / 2
+    if not symptoms or not (frozen or "repetition" in symptoms):
+        return []
+    shown = [*symptoms, "score_std", "kl", "entropy", "answer_length"]
+    return [_change(key, start, now) for key in shown]
 
 
 def solved(history: list[Line], args: Namespace) -> bool:
-    return False
+    """A rule's score has risen and stopped varying, and the answers do not repeat themselves."""
+    if args.reward_model_name_or_path or not (ends := _start_and_now(history)):
+        return False
+    start, now = ends
+    saturated = now["score"] > start["score"] and now["score_std"] <= start["score_std"] / 10
+    return saturated and not evidence(history, args)
+
+
+def drifts(history: list[Line]) -> dict[str, str]:
+    """Changes that deserve a look, and no more."""
+    if not (ends := _start_and_now(history)):
+        return {}
+    start, now = ends
+    found = {
+        "entropy": now["entropy"] < start["entropy"] / 2,
+        "answer_length": not 0.5 <= now["answer_length"] / start["answer_length"] <= 2,
+        "finished": now["finished"] < start["finished"] / 2,
+    }
+    return {key: _change(key, start, now) for key, changed in found.items() if changed}
 
 
 def last_healthy_step(history: list[Line]) -> int:
+    """The latest step whose weights wrote answers without even half a symptom, as did the two before."""
+    lines = usable(history)
+    for end in range(len(lines), 0, -1):
+        if not any(_symptoms(_medians(lines[:START]), line, severity=0.5) for line in lines[max(0, end - 3) : end]):
+            return lines[end - 1]["step"] - 1  # a step's answers come from the weights of the step before
     return 0
+
+
+def _symptoms(start: Line, now: Line, severity: float) -> dict[str, bool]:
+    found = {
+        "repetition": now["repetition"] - start["repetition"] > 0.3 * severity * (1 - start["repetition"]),
+        "diversity": now["diversity"] < (1 - 0.5 * severity) * start["diversity"],
+        "finished": start["finished"] >= 0.5 and now["finished"] < (1 - 0.8 * severity) * start["finished"],
+    }
+    return {key: True for key, present in found.items() if present and now["kl"] > MOVED}
+
+
+def _start_and_now(history: list[Line]) -> tuple[Line, Line] | None:
+    lines = usable(history)
+    return (_medians(lines[:START]), _medians(lines[-WINDOW:])) if len(lines) >= START + WINDOW else None
+
+
+def _medians(lines: list[Line]) -> Line:
+    return {key: median(line[key] for line in lines) for key in SIGNALS}
+
+
+def _change(key: str, start: Line, now: Line) -> str:
+    return f"{key} went from {start[key]:.3g} to {now[key]:.3g}"

@@ -1,6 +1,8 @@
 """The figures that step 3 logs about a rollout, taken over all ranks."""
 
 from collections.abc import Callable
+from itertools import pairwise
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from common.models import padded
 from common.rollout import Answer
 from common.tokens import Prompt
 
-SAMPLE_EVERY = 8  # `diversity` is measured in groups of this many answers, so that it does not depend on the batch
+GROUP = 8  # `diversity` is measured in groups of this many answers, so that it does not depend on the batch
 
 
 def describe(experience: Experience, maker: ExperienceMaker, kl_ctl: float) -> tuple[Line, list[Line]]:
@@ -56,16 +58,18 @@ def repetition(tokens: list[int]) -> float:
 
 
 def diversity(answers: list[list[int]]) -> float:
-    """The share of pairs of adjacent tokens that are distinct, over several answers."""
-    pairs = [pair for tokens in answers for pair in zip([-1, *tokens], tokens, strict=False)]
-    return len(set(pairs)) / len(pairs)
+    """The share of pairs of adjacent tokens that are distinct, over a group of answers."""
+    count, shares = max(1, len(answers) // GROUP), []
+    for i in range(count):
+        pairs = [pair for tokens in answers[i::count] for pair in pairwise([-1, *tokens])]
+        shares.append(len(set(pairs)) / len(pairs))
+    return fmean(shares)
 
 
 def _shared_figures(
     answers: list[Answer], log_probs: Tensor, kl: Tensor, scores: Tensor, maker: ExperienceMaker
 ) -> Line:
     tokens, all_scores = [list(answer.answer) for answer in answers], ranks.concat(scores)
-    groups = max(1, len(tokens) // SAMPLE_EVERY)
     figures = {
         "entropy": -_mean(log_probs),  # the mean surprise of sampled tokens estimates the entropy per token
         "kl": _mean(kl),
@@ -74,7 +78,7 @@ def _shared_figures(
         "answer_length": _mean([len(answer) for answer in tokens]),
         "finished": _mean([answer.finished for answer in answers]),
         "repetition": _mean([repetition(answer) for answer in tokens]),
-        "diversity": _mean([diversity(tokens[i::groups]) for i in range(groups)]),
+        "diversity": _mean([diversity(tokens)]),
     }
     return figures | {f"score_{name}": _mean(part) for name, part in maker.scorer.parts.items()}
 

@@ -15,6 +15,7 @@ STREAK = 5  # steps in a row with a skipped update
 # rollout_gap, in nats per token: what rounding explains in each dtype, and what is gross in any.
 EXPECTED_GAP = {"fp32": 1e-3, "fp16": 0.02, "bf16": 0.1}
 GROSS_GAP = 0.5
+REPLACED = ("--kl_ctl", "--resume", "--local_rank", "--local-rank")  # in the command that resumes a collapsed run
 
 
 def check(history: list[Line], args: Namespace) -> None:
@@ -107,7 +108,7 @@ def stronger_command(args: Namespace, kl_ctl: float, checkpoint: Path) -> str:
     """This run's command, resuming from `checkpoint` with a stronger tie to the reference."""
     kept, dropping = [], False
     for word in args.command:
-        dropping = word.split("=")[0] in ("--kl_ctl", "--resume") if word.startswith("--") else dropping
+        dropping = word.split("=")[0] in REPLACED if word.startswith("--") else dropping
         kept += [] if dropping else [word]
     launcher = ["python"] if ranks.size == 1 else ["torchrun", "--nproc_per_node", str(ranks.local_size())]
     if "CROSS_RANK" in os.environ:

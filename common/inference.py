@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from common import demo, folder, logs, ppo_args, ranks, weights
+from common import backends, demo, folder, logs, ppo_args, ranks, weights
 from common.args import DTYPES, Parser
 from common.chat import Chat
 from common.data import Message
@@ -102,23 +102,10 @@ def default_folder(step: int, flag: str, args: Namespace) -> str:
     return path
 
 
-class FrozenEngine(Engine):
-    """Samples like the actor's engine, with no optimiser and no fp32 copy of the weights."""
-
-    @contextmanager
-    def for_sampling(self) -> Iterator[Any]:
-        with self.autocast():
-            yield self.model
-
-
-def frozen(name: str, model: torch.nn.Module, args: Namespace) -> Any:
-    return FrozenEngine(name, model.requires_grad_(False).eval(), args)
-
-
-def load_policy(source: Source, chat: Chat, args: Namespace) -> Any:
+def load_policy(source: Source, chat: Chat, args: Namespace) -> Engine:
     policy = Policy(weights.load_language_model(source, chat, DTYPES[args.dtype]), chat)
     policy.temperature = args.temperature
-    return frozen(source.name, policy, args)
+    return backends.frozen_engine(source.name, policy, args)
 
 
 def load_scorer(chat: Chat, args: Namespace) -> Scorer:

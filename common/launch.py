@@ -9,14 +9,13 @@ from collections.abc import Callable
 import torch
 import transformers
 
-from common import allocator, logs, memory, ranks, watchdog
+from common import logs, memory, ranks, watchdog
 from common.errors import InputError, Stop
 from common.run import Run
 
 
 def launch(train: Callable[[Namespace, Run], None], args: Namespace) -> None:
     quieten_libraries()
-    allocator.tune()
     logs.notices.clear()
     try:
         with watchdog.watching(args.hang_timeout):

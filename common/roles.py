@@ -115,14 +115,10 @@ def _fill_in_default_models(args: Namespace) -> None:
 
 
 def _calibrate(scorer: Scorer, actor: TrainedEngine, data: Dataset[Prompt], args: Namespace) -> list[float]:
-    """A reward model's offset and scale are arbitrary. Fixing them makes --kl_ctl mean about the same for all."""
     prompts = next(data.batches(-(-args.calibration_answers // ranks.size), args.seed))
     ranks.seed(args.seed, "calibration")
     answers = sample(actor, [prompt.ids for prompt in prompts], args.max_answer_seq_len)
-    scores = ranks.concat(scorer.raw_model_scores(prompts, answers))
-    mean, deviation = scores.mean().item(), scores.std().item()
-    say(f"calibration: the reward model scores {len(scores)} starting answers {mean:.3g} +- {deviation:.3g}")
-    return [mean, deviation if deviation > 1e-6 * max(1, abs(mean)) else 1.0]
+    return scorer.calibrate(prompts, answers)
 
 
 def _warn_if_weak(reward_model: str) -> None:

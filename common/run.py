@@ -87,7 +87,10 @@ class Run:
         self.answers = logs.show_answers((answers or [])[:3])
         if answers and self.args.print_answers:
             say(self.answers)
+        known = len(logs.notices)
         health.check(self.history, self.args)
+        if ranks.rank == 0 and len(logs.notices) > known:
+            self._write_record("running")
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """Once training has begun, a run that ends on all ranks together leaves a model and a report."""

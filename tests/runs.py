@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,11 @@ from safetensors.torch import load_file
 import step1_sft
 import step2_reward
 import step3_ppo
+from common import backends, weights
+from common.args import Training
+from common.chat import Chat
+from common.models import Policy
+from common.sources import Source
 
 ROOT = Path(__file__).parent.parent
 STEPS = {1: step1_sft, 2: step2_reward, 3: step3_ppo}
@@ -34,6 +40,16 @@ def run(step, **values):
     return Path(values["output_dir"])
 
 
+def actor(folder, rate=0.0, **changes):
+    """An actor's engine, outside any run."""
+    args = Namespace(dtype="fp32", micro_batch_tokens=512, max_grad_norm=0, adam_epsilon=1e-8, engine="accelerate")
+    vars(args).update(changes)
+    source, training = Source(str(folder)), Training("actor", rate, 0, 0, 0, False)
+    chat = Chat(source)
+    network = weights.load_language_model(source, chat, backends.weights_dtype(args, training))
+    return backends.trained_engine(Policy(network, chat), training, args)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return str(server.getsockname()[1])
@@ -44,8 +60,23 @@ def launcher(name, ranks=2):
     return {
         "python": [sys.executable],
         "deepspeed": [str(BIN / "deepspeed"), "--num_gpus", count, "--master_port", port],
-        "torchrun": [str(BIN / "torchrun"), "--nproc_per_node", count, "--master_addr=127.0.0.1", "--master_port", port],
-        "accelerate": [str(BIN / "accelerate"), "launch", "--multi_gpu", "--num_processes", count, "--main_process_port", port],
+        "torchrun": [
+            str(BIN / "torchrun"),
+            "--nproc_per_node",
+            count,
+            "--master_addr=127.0.0.1",
+            "--master_port",
+            port,
+        ],
+        "accelerate": [
+            str(BIN / "accelerate"),
+            "launch",
+            "--multi_gpu",
+            "--num_processes",
+            count,
+            "--main_process_port",
+            port,
+        ],
     }[name]
 
 
@@ -57,8 +88,13 @@ def environment(**more):
 
 def start(command, cwd=None, **env):
     return subprocess.Popen(
-        list(map(str, command)), cwd=cwd, env=environment(**env), text=True, start_new_session=True,
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment(**env),
+        text=True,
+        start_new_session=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
 
 

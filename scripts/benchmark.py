@@ -1,0 +1,165 @@
+"""Times our steps and TRL's in turn, on the same model, rows, dtype, limits and number of updates.
+
+    pip install --no-deps --target /tmp/trl trl==1.12.0
+    python scripts/benchmark.py --peer /tmp/trl --even alpaca.json --ragged hh_helpful.jsonl
+
+Every step takes the same batch. The first step is a warm-up and is left out. Without --peer, only ours runs.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from common.args import DTYPES
+from common.chat import Chat
+from common.data import read_examples
+from common.launch import quieten_libraries
+from common.sources import Source
+
+Job = dict[str, Any]
+WORKLOADS: dict[str, Job] = {  # `longest` bounds the tokens of the prompts that are taken from the file
+    "even": {"step": 3, "file": "even", "batch": 16, "new_tokens": 64, "longest": 128},
+    "ragged": {"step": 3, "file": "ragged", "batch": 8, "new_tokens": 128, "longest": 192},
+    "sft": {"step": 1, "file": "ragged", "batch": 8, "longest": 384},
+    "reward": {"step": 2, "file": "ragged", "batch": 4, "longest": 384},
+}
+
+
+def parse_args() -> Namespace:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("--even", required=True, help="prompts of about equal length")
+    parser.add_argument("--ragged", required=True, help="preference pairs whose prompts differ in length")
+    parser.add_argument("--peer", help="the folder that TRL is installed in")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--dtype", choices=list(DTYPES), default="bf16" if torch.cuda.is_available() else "fp32")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--batch", type=int, help="replaces each workload's batch size")
+    parser.add_argument("--lora_dim", type=int, default=16, help="also run PPO with LoRA of this rank; 0 does not")
+    parser.add_argument("--peer_micro_batches", type=int, nargs="+", default=[1, 2, 4, 8], help="the fastest is used")
+    return parser.parse_args()
+
+
+def write_batch(path: Path, source: str, workload: Job, chat: Chat) -> None:
+    """The file's first rows that fit, as message lists, which both sides read."""
+    rows: list[Job] = []
+    for example in read_examples([source], "prompts" if workload["step"] == 3 else "pairs").examples:
+        if len(rows) < workload["batch"] and len(chat.prompt_ids(example.prompt)) <= workload["longest"]:
+            answers = {"chosen": example.answer, "rejected": example.rejected}
+            turns = {key: [{"role": "assistant", "content": text}] for key, text in answers.items() if text}
+            rows.append({"prompt": example.prompt, **turns})
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def measure(job: Job, peer: str | None) -> list[Job]:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "job.json"
+        file.write_text(json.dumps(job | {"output": f"{folder}/output"}))
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), peer, os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, str(Path(__file__).with_name("benchmark_sides.py")), str(file)]
+        done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{job['side']} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+        return json.loads(file.with_suffix(".result").read_text())
+
+
+def best_micro_batch(job: Job, args: Namespace) -> int:
+    """Only the training phase depends on it, so that phase of one step decides."""
+    sizes = [size for size in args.peer_micro_batches if job["batch"] % size == 0]
+    if len(sizes) == 1:
+        return sizes[0]
+    trials = {
+        size: measure(job | {"micro": size, "steps": 1 if job["step"] == 3 else 2}, args.peer)[-1] for size in sizes
+    }
+    seconds = {size: trial["phases"]["training"] for size, trial in trials.items()}
+    print(
+        "  TRL's training phase by micro-batch:", ", ".join(f"{size}: {took:.1f} s" for size, took in seconds.items())
+    )
+    return min(seconds, key=seconds.__getitem__)
+
+
+def product_rate(dtype: torch.dtype) -> float:
+    """The best FLOP/s of a large matrix product on this device."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    x, best = torch.randn(size, size, dtype=dtype, device=device), float("inf")
+    for _ in range(8):
+        start = time.perf_counter()
+        (x @ x)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def least_flops(step: int, prompt: float, answer: float, body: int, head: int) -> float:
+    """Products over real tokens. PPO: sampling, reference and reward model once; actor and critic three times."""
+    body_passes, head_passes = {1: (3, 3), 2: (3, 0), 3: (9, 5)}[step]
+    return 2 * (body_passes * body * (prompt + answer) + head_passes * head * answer)
+
+
+def show(name: str, steps: list[Job], tokens_from: list[Job], limit: Any) -> None:
+    seconds = [step["seconds"] for step in steps]
+    prompt, answer = (fmean(step[key] for step in tokens_from) for key in ("prompt", "answer"))
+    phases = {key: fmean(step["phases"].get(key, 0) for step in steps) for key in ("sampling", "scoring", "training")}
+    print(
+        f"  {name:9} {fmean(seconds):6.2f} s a step ({min(seconds):.2f}-{max(seconds):.2f}); "
+        + "".join(f"{phase} {took:.1f}, " for phase, took in phases.items() if took)
+        + f"{prompt:.0f}+{answer:.0f} tokens, {(prompt + answer) / fmean(seconds):.0f} tokens/s, "
+        f"{limit(prompt, answer) / fmean(seconds):.0%} of the limit, peak {steps[-1]['peak'] / 2**30:.2f} GiB",
+        flush=True,
+    )
+
+
+def compare(job: Job, args: Namespace, limit: Any) -> None:
+    results = {"ours": measure(job | {"side": "ours"}, None)[1:]}
+    show("ours", results["ours"], results["ours"], limit)
+    if job["step"] == 3 and args.lora_dim:
+        results["ours LoRA"] = measure(job | {"side": "ours", "lora": args.lora_dim, "steps": 2}, None)[1:]
+        show("ours LoRA", results["ours LoRA"], results["ours LoRA"], limit)
+    if args.peer:
+        micro = best_micro_batch(job | {"side": "trl"}, args)
+        peer = measure(job | {"side": "trl", "micro": micro}, args.peer)[1:]
+        show(f"TRL at {micro}", peer, peer if job["step"] == 3 else results["ours"], limit)
+        for name, steps in results.items():
+            ratios = [theirs["seconds"] / mine["seconds"] for theirs in peer for mine in steps]
+            speed = fmean(step["seconds"] for step in peer) / fmean(step["seconds"] for step in steps)
+            memory = steps[-1]["peak"] / peer[-1]["peak"]
+            print(
+                f"  {name}: {speed:.2f} times TRL's speed ({min(ratios):.2f}-{max(ratios):.2f}), {memory:.2f} of its memory"
+            )
+
+
+def main() -> None:
+    args = parse_args()
+    quieten_libraries()
+    chat, rate = Chat(Source(args.model)), product_rate(DTYPES[args.dtype])
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
+    print(f"{args.model}, {args.dtype}, {device}, {rate / 1e9:.0f} GFLOP/s for large products")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        reward = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=1)  # its head is random
+        reward.save_pretrained(f"{folder}/reward")
+        chat.tokenizer.save_pretrained(f"{folder}/reward")
+        body, head = reward.num_parameters(exclude_embeddings=True), reward.get_input_embeddings().weight.numel()
+        del reward
+        for name in args.workloads:
+            job = WORKLOADS[name] | ({"batch": args.batch} if args.batch else {})
+            write_batch(Path(folder, "batch.jsonl"), getattr(args, job["file"]), job, chat)
+            job |= {"data": f"{folder}/batch.jsonl", "model": args.model, "reward": f"{folder}/reward", "lora": 0}
+            job |= {"dtype": args.dtype, "steps": args.steps + 1}
+            print(f"{name}: step {job['step']}, batch {job['batch']}", flush=True)
+            compare(
+                job, args, lambda prompt, answer, step=job["step"]: least_flops(step, prompt, answer, body, head) / rate
+            )
+
+
+if __name__ == "__main__":
+    main()

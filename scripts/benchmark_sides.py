@@ -1,0 +1,166 @@
+"""One side of one benchmark, in a process of its own: `benchmark_sides.py JOB.json`. benchmark.py starts it.
+
+Writes the job's result beside it: each step's seconds, phases and real tokens, and the peak memory.
+"""
+
+import importlib
+import json
+import resource
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Job = dict[str, Any]
+RATE = 1e-6  # low, so that both sides keep sampling answers of the same lengths
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.steps: list[Job] = []
+        self.phase, self.since, self.phases, self.tokens = "other", 0.0, dict[str, float](), Counter[str]()
+
+    def start_step(self) -> None:
+        self.enter("other")
+        self.phases, self.tokens = {}, Counter()
+
+    def enter(self, phase: str) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.phases[self.phase] = self.phases.get(self.phase, 0.0) + now - self.since
+        self.phase, self.since = phase, now
+
+    def end_step(self) -> None:
+        self.enter("other")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
+        self.steps.append({"seconds": sum(self.phases.values()), "phases": self.phases, "peak": peak, **self.tokens})
+        self.phases, self.tokens = {}, Counter()
+
+    def around(self, owner: Any, name: str, phase: str, then: str, count: Any = None) -> None:
+        """Time `owner.name` as `phase`, and what follows it as `then`. `count` gives its prompt and answer tokens."""
+        original = getattr(owner, name)
+
+        def timed(*arguments: Any, **named: Any) -> Any:
+            self.enter(phase)
+            result = original(*arguments, **named)
+            self.enter(then)
+            if count:
+                self.tokens.update(dict(zip(("prompt", "answer"), map(int, count(result, *arguments)), strict=True)))
+            return result
+
+        setattr(owner, name, timed)
+
+
+def ours(job: Job, clock: Clock) -> None:
+    from common import demo, experience
+    from common.run import Run
+
+    script, steps = importlib.import_module(demo.SCRIPTS[job["step"]]), Run.steps
+
+    def sizes(rows: list[Any]) -> tuple[int, int]:
+        return sum(len(row.prompt) for row in rows), sum(len(row.answer) for row in rows)
+
+    def timed_steps(*arguments: Any) -> Any:
+        for step, batch in steps(*arguments):
+            clock.start_step()
+            if job["step"] < 3:
+                clock.enter("training")
+                clock.tokens["prompt"], clock.tokens["answer"] = sizes(getattr(script, "sequences", list)(batch))
+            yield step, batch
+            clock.end_step()
+
+    setattr(Run, "steps", timed_steps)  # noqa: B010
+    flags = {"data_path": job["data"], "eval_data_path": job["data"], "max_eval_rows": 1, "max_steps": job["steps"]}
+    flags |= {"output_dir": job["output"], "dtype": job["dtype"], "save_steps": 0, "eval_steps": 0}
+    if job["step"] == 3:
+        clock.around(experience, "sample", "sampling", "scoring", lambda answers, *_: sizes(answers))
+        clock.around(script, "update", "training", "other")
+        flags |= {"actor_model_name_or_path": job["model"], "reward_model_name_or_path": job["reward"]}
+        flags |= {"per_device_generation_batch_size": job["batch"], "max_answer_seq_len": job["new_tokens"]}
+        flags |= {"actor_learning_rate": RATE, "critic_learning_rate": RATE, "calibration_answers": 2}
+        flags |= {"actor_lora_dim": job["lora"], "critic_lora_dim": job["lora"]}
+    else:
+        flags |= {"model_name_or_path": job["model"], "per_device_train_batch_size": job["batch"]}
+        flags |= {"learning_rate": RATE}
+    script.main([f"--{flag}={value}" for flag, value in flags.items()])
+
+
+def trl(job: Job, clock: Clock) -> None:
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+
+    class Steps(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            clock.start_step()
+            clock.enter("training")
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            clock.end_step()
+            clock.enter("training")
+
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    settings = {"output_dir": job["output"], "learning_rate": RATE, "report_to": "none", "save_strategy": "no"}
+    settings |= {"bf16": job["dtype"] == "bf16", "fp16": job["dtype"] == "fp16", "gradient_checkpointing": False}
+    settings |= {
+        "per_device_train_batch_size": job["micro"],
+        "gradient_accumulation_steps": job["batch"] // job["micro"],
+    }
+    shared = {"processing_class": tokenizer, "callbacks": [Steps()]}
+
+    def language_model() -> Any:
+        return AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+
+    def scoring_model() -> Any:
+        return AutoModelForSequenceClassification.from_pretrained(job["reward"], dtype=torch.float32)
+
+    if job["step"] == 1:
+        from trl import SFTConfig, SFTTrainer
+
+        data = Dataset.from_list([{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows])
+        trainer = SFTTrainer(
+            language_model(), SFTConfig(max_steps=job["steps"], **settings), train_dataset=data, **shared
+        )
+    elif job["step"] == 2:
+        from trl import RewardConfig, RewardTrainer
+
+        config = RewardConfig(max_steps=job["steps"], **settings)
+        trainer = RewardTrainer(scoring_model(), config, train_dataset=Dataset.from_list(rows), **shared)
+    else:
+        from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+
+        tokenizer.padding_side = "left"
+        tokenizer.pad_token = tokenizer.unk_token  # TRL finds padding by its id, so it must not be the stop token
+
+        def sizes(result: Any, _model: Any, queries: torch.Tensor, *_: Any) -> tuple[Any, Any]:
+            stops = result[0][:, queries.shape[1] :] == tokenizer.eos_token_id
+            return (queries != tokenizer.pad_token_id).sum(), (stops.cumsum(1) - stops.long() == 0).sum()
+
+        clock.around(ppo_trainer, "batch_generation", "sampling", "scoring", sizes)
+        clock.around(ppo_trainer, "masked_whiten", "scoring", "training")
+        ids = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
+        config = PPOConfig(
+            total_episodes=job["steps"] * job["batch"],
+            response_length=job["new_tokens"],
+            num_ppo_epochs=1,
+            temperature=1.0,
+            stop_token="eos",
+            num_sample_generations=0,
+            **settings,
+        )
+        models = {"model": language_model(), "ref_model": language_model()}
+        models |= {"reward_model": scoring_model(), "value_model": scoring_model()}
+        trainer = PPOTrainer(config, train_dataset=Dataset.from_dict({"input_ids": ids}), **models, **shared)
+    trainer.train()
+
+
+if __name__ == "__main__":
+    job_file, stopwatch = Path(sys.argv[1]), Clock()
+    wanted = json.loads(job_file.read_text())
+    {"ours": ours, "trl": trl}[wanted["side"]](wanted, stopwatch)
+    job_file.with_suffix(".result").write_text(json.dumps(stopwatch.steps))

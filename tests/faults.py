@@ -1,0 +1,109 @@
+"""Context managers that plant one fault, or one fixed input, in an otherwise real run."""
+
+import os
+import random
+import signal
+import time
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from common import engine, experience, ranks, roles, rollout, run, watchdog
+
+
+@contextmanager
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **named):
+        return original(*(action(*arguments) or arguments), **named)
+
+    with patch.object(owner, name, wrapped):
+        yield
+
+
+def _last_rank():
+    return ranks.rank == ranks.size - 1
+
+
+@contextmanager
+def fixed_answers():
+    """Each prompt always gets the same answer, of 1 to 40 tokens, whichever rank has it."""
+
+    def sample(actor, prompts, max_tokens):
+        answers = []
+        for prompt in prompts:
+            rng = random.Random(str(list(prompt)))
+            tokens = [*rng.choices(range(2, 40), k=rng.choice([0, 2, 39])), actor.model.chat.stop_id]
+            answers.append(rollout.Answer(list(prompt), tokens, actor.model.chat.decode(tokens), True, []))
+        for answer, row in zip(answers, actor.infer(answers).tolist(), strict=True):
+            answer.sampler_log_probs = row[: len(answer.answer)]
+        return answers
+
+    with patch.object(experience, "sample", sample), patch.object(roles, "sample", sample):
+        yield
+
+
+@contextmanager
+def nan_gradient(name, updates):
+    """On the last rank only, in these updates (from 1): the loss stays finite and the gradient does not."""
+    done = []
+
+    def poison(self, loss):
+        if self.name == name and len(done) + 1 in updates and _last_rank():
+            return self, loss + (loss - loss.detach()).abs().sqrt()
+
+    with _before(engine.TrainedEngine, "backward", poison), _before(engine, "step", lambda *_: done.append(1)):
+        yield
+
+
+def drifting_sampler(factor):
+    """The last rank's sampler sees sharper logits than the trainer."""
+    return _before(rollout.Sampler, "pick", lambda self, x, *rest: (self, x * (factor if _last_rank() else 1), *rest))
+
+
+def signal_after(step, number):
+    """The last rank gets the signal once `step` is logged."""
+
+    def send(self, *_):
+        if self.step == step and _last_rank():
+            os.kill(os.getpid(), number)
+
+    return _before(run.Run, "record", send)
+
+
+def _at_phase(word, action):
+    original = watchdog.beat
+
+    def beat(phase):
+        original(phase)
+        if word in phase:
+            action()
+
+    return patch.object(watchdog, "beat", beat)
+
+
+def killed_while_saving(partial_folder):
+    """Once some of the checkpoint's files are written, and before it is complete."""
+
+    def kill():
+        if os.path.isdir(partial_folder) and os.listdir(partial_folder):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return _at_phase("saving", kill)
+
+
+def stuck_in(phase):
+    return _at_phase(phase, lambda: time.sleep(600 * _last_rank()))
+
+
+def slow_once_in(phase, seconds):
+    """The last rank crawls for that long, reporting progress every second, while the others wait for it."""
+    left, beat = [None] * seconds, watchdog.beat
+
+    def crawl():
+        while left and _last_rank():
+            time.sleep(1)
+            left.pop()
+            beat(phase)
+
+    return _at_phase(phase, crawl)

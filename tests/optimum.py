@@ -1,0 +1,62 @@
+"""A task small enough to solve exactly: 3 letters and a stop token, and answers of up to 3 tokens, 40 in all.
+
+The best policy under a KL penalty is pi*(y) = pi_ref(y) exp(score(y) / kl_ctl) / Z.
+"""
+
+import sys
+from itertools import product
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import runs
+import tiny
+
+TEMPLATE = "{% for m in messages %}{{ m['content'] }}{% if m['role'] == 'assistant' %}</s>{% endif %}{% endfor %}"
+PROMPT = [3]  # "c"
+ANSWERS = [[*letters, 0][:3] for length in range(4) for letters in product([1, 2, 3], repeat=length)]
+
+
+def score(prompts, completions):
+    return [0.2 * text.count("a") + 0.3 * ("bc" in text) - 0.2 * (len(text) == 1) for text in completions]
+
+
+def task(folder, kl_ctl, ranks=1, **changes):
+    """Step 3's flags: 400 steps of 64 answers, with the rate falling to 0."""
+    words = tiny.tokenizer(TEMPLATE, characters="abc")
+    start = tiny.model(folder / "start", words=words, num_hidden_layers=1, initializer_range=0.05)
+    data = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": "c"}] * 256)
+    values = dict(actor_model_name_or_path=start, data_path=data, reward_fn=f"{__file__}:score", kl_ctl=kl_ctl)
+    values |= dict(max_steps=400, per_device_generation_batch_size=64 // ranks, max_answer_seq_len=3, save_steps=0)
+    values |= dict(actor_learning_rate=2e-3, critic_learning_rate=2e-3, dtype="fp32", device="cpu")
+    return values | {"output_dir": folder / "ppo"} | changes
+
+
+@torch.no_grad()
+def probabilities(model_folder):
+    """Of every answer, by plain transformers."""
+    model, logs = AutoModelForCausalLM.from_pretrained(model_folder), []
+    for answer in ANSWERS:
+        steps = model(torch.tensor([PROMPT + answer])).logits[0, :-1].double().log_softmax(-1)
+        logs.append(steps[range(len(answer)), answer].sum())
+    found = torch.stack(logs).exp()
+    assert len(found) == 40 and abs(found.sum() - 1) < 1e-6
+    return found
+
+
+def distance(folder, kl_ctl, model="ppo/actor"):
+    """The total variation between a model and pi*."""
+    scores = torch.tensor(score(None, ["".join(" abc"[token] for token in answer).strip() for answer in ANSWERS]))
+    best = probabilities(folder / "start") * (scores / kl_ctl).exp()
+    return ((probabilities(folder / model) - best / best.sum()).abs().sum() / 2).item()
+
+
+if __name__ == "__main__":  # for the walkthrough's exercises. Flags go to step 3.
+    torch.set_num_threads(1)
+    home = Path("output/optimum")
+    home.mkdir(parents=True, exist_ok=True)
+    flags = runs.flags(**task(home, 0.2, on_collapse="warn")) + sys.argv[1:]
+    runs.STEPS[3].main(flags)
+    weight = runs.STEPS[3].parse_args(flags).kl_ctl
+    print(f"distance to the optimum: {distance(home, weight, 'start'):.3f} before, {distance(home, weight):.3f} after")

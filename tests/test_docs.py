@@ -1,0 +1,56 @@
+"""The docs' flags, names, paths and links are true."""
+
+import ast
+import re
+
+import pytest
+
+import runs
+
+PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
+SOURCES = [
+    path for pattern in ("*.py", "common/*.py", "scripts/*.py", "tests/*.py") for path in runs.ROOT.glob(pattern)
+]
+OTHER_PROGRAMS = {"--nproc_per_node", "--multi_gpu", "--num_processes", "--num_gpus", "--hostfile", "--module"}
+OTHER_PROGRAMS |= {"--no-deps", "--target", "--quick", "--help", "--actor_", "--critic_"}
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def defined(path):
+    return {
+        node.name for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
+
+
+@pages
+def test_every_flag_exists(page, capsys):
+    for step in runs.STEPS.values():
+        with pytest.raises(SystemExit):
+            step.parse_args(["--help"])
+    known = capsys.readouterr().out + " ".join(path.read_text() for path in runs.ROOT.glob("scripts/*.py"))
+    named = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text()))
+    if page.name == "migrating.md":  # test_deepspeed_chat.py checks its table of that project's flags
+        named = set(re.findall(r"--[a-z]\w*", page.read_text().partition("## verl and TRL")[2]))
+    assert named - set(re.findall(r"--[a-z]\w*", known)) <= OTHER_PROGRAMS
+
+
+@pages
+def test_every_function_and_test_exists(page):
+    modules = {path.stem: defined(path) for path in SOURCES if path.parent.name != "scripts"}
+    text = page.read_text().partition("## verl and TRL")[0]
+    for module, name in re.findall(r"`(\w+)\.(\w+)`", text):
+        if module in modules and name not in ("py", "json", "jsonl", "html", "md"):
+            assert name in modules[module], f"{module}.{name}"
+    assert set(re.findall(r"`(test_\w+)`", text)) <= set().union(*modules.values()) | {"test_freq"}
+
+
+@pages
+def test_every_link_and_path_leads_somewhere(page):
+    text = page.read_text()
+    for path in re.findall(r"(?<![\w/])((?:scripts|common|tests|examples)/[\w/.]*\w)", text):
+        assert (runs.ROOT / path).exists(), path
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (target := page.parent / file if file else page).exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,275 @@
+"""Each silent failure, provoked in a real run: the message, the exit code, and what is left on disk."""
+
+import re
+import shlex
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import faults
+import runs
+import tiny
+
+RULES = """
+import ctypes, os
+calls = 0
+def _at_fault():
+    global calls
+    calls += 1
+    return calls >= 4 and os.environ.get("RANK", "0") == str(int(os.environ.get("WORLD_SIZE", 1)) - 1)
+def _with(value, texts): return [float(len(text)) for text in texts[1:]] + [value if _at_fault() else 0.0]
+def nan(prompts, completions): return _with(float("nan"), completions)
+def inf(prompts, completions): return _with(float("inf"), completions)
+def none(prompts, completions): return _with(None, completions)
+def short(prompts, completions): return [0.0] * (len(completions) - _at_fault())
+def raises(prompts, completions): return [1 / (not _at_fault())] * len(completions)
+def holds_the_lock(prompts, completions): ctypes.PyDLL(None).sleep(600)
+def newlines(prompts, completions): return [text.count("\\n") for text in completions]
+def early_letter(prompts, completions): return [float(text[:1].isupper()) for text in completions]
+def zero(prompts, completions): return [0.0] * len(completions)
+def faint(prompts, completions): return [1e-4 * text.count("a") for text in completions]
+"""
+BAD_SCORES = {
+    "nan": "score nan",
+    "inf": "score inf",
+    "none": "score None",
+    "short": "7 scores for 8",
+    "raises": "Traceback",
+}
+BACK_ENDS = {"accelerate": ("torchrun", 0), "zero 2": ("deepspeed", 2), "zero 3": ("deepspeed", 3)}
+
+
+@pytest.fixture(scope="module")
+def ruled(tmp_path_factory, settings):
+    file = tmp_path_factory.mktemp("rules") / "rules.py"
+    file.write_text(RULES)
+    return lambda rule, out, **more: settings(
+        3, out, reward_model_name_or_path=None, reward_fn=f"{file}:{rule}", **more
+    )
+
+
+def collapsing(ruled, out, **more):
+    values = dict(kl_ctl=0, actor_learning_rate=5e-3, lr_scheduler_type="constant", max_steps=60, save_steps=2)
+    return ruled("newlines", out, **values | more)
+
+
+def assert_finite(folder):
+    assert all(weight.isfinite().all() for weight in runs.saved_weights(folder).values())
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in BACK_ENDS])
+def provoked(request, tmp_path_factory, settings, ruled):
+    """name -> exit code, output and folder, for faults on the second of two ranks."""
+    (launcher, stage), root = BACK_ENDS[request.param], tmp_path_factory.mktemp("provoked")
+    zero, constant = dict(actor_zero_stage=stage, critic_zero_stage=stage), dict(lr_scheduler_type="constant")
+    jobs = {name: runs.job(3, **ruled(name, root / name, max_steps=5, **zero)) for name in BAD_SCORES if stage < 3}
+    for name, patch, more in [
+        ("clean", None, dict(max_steps=1)),
+        ("actor nan", ["nan_gradient", "actor", [2]], dict(max_steps=2)),
+        ("critic nan", ["nan_gradient", "critic", [2]], dict(max_steps=2)),
+        ("actor nan, then on", ["nan_gradient", "actor", [2]], {}),
+        ("critic nan, then on", ["nan_gradient", "critic", [2]], {}),
+        ("streak 3", ["nan_gradient", "critic", list(range(2, 99))], dict(max_steps=20)),
+        ("drift", ["drifting_sampler", 20], {}),
+        ("fp16", None, dict(dtype="fp16", max_steps=12)),
+        ("bf16", None, dict(dtype="bf16")),
+    ]:
+        jobs[name] = runs.job(3, patch, **settings(3, root / name, **zero, **constant, **more))
+    for step in (1, 2):
+        values = settings(step, root / f"streak {step}", zero_stage=stage, max_steps=20)
+        jobs[f"streak {step}"] = runs.job(step, ["nan_gradient", "model", list(range(2, 99))], **values)
+    jobs["collapse"] = runs.job(3, **collapsing(ruled, root / "collapse", **zero))
+    jobs["early collapse"] = runs.job(3, **collapsing(ruled, root / "early collapse", save_steps=1000, **zero))
+    same = tiny.write_rows(root / "same.jsonl", [{"prompt": "q"}] * 16)
+    for name in ("seeds", "seeds again"):
+        jobs[name] = runs.job(3, **settings(3, root / name, data_path=same, eval_data_path=same, max_steps=1, **zero))
+    results = runs.run_jobs(launcher, root, list(jobs.values()))
+    return {name: (*result, root / name) for name, result in zip(jobs, results, strict=True)}
+
+
+@pytest.mark.slow
+class TestOnTwoRanks:
+    def test_a_bad_score_stops_the_run_names_its_scorer_and_prompt_and_saves(self, provoked):
+        for name in BAD_SCORES.keys() & provoked.keys() or pytest.skip("run at the other stages"):
+            code, output, folder = provoked[name]
+            assert code == 3 and BAD_SCORES[name] in output, output
+            assert len(re.findall(rf"reward function {name} .* at the prompt 'q\d+ ", output)) == 1
+            assert (folder / "checkpoints/step-2").exists()
+            assert_finite(folder)
+
+    @pytest.mark.parametrize("role", ["actor", "critic"])
+    def test_a_nan_gradient_in_one_model_leaves_both_untouched(self, provoked, role):
+        code, output, folder = provoked[f"{role} nan"]
+        assert code == 0 and f"{role}_grad_norm was not finite" in output, output
+        assert [line["skipped"] for line in runs.step_lines(folder)] == [0, 1]
+        assert runs.weight_gap(folder, provoked["clean"][2]) == 0
+
+    def test_a_skipped_update_leaves_nothing_behind_in_the_optimiser(self, provoked):
+        def adam(folder):
+            files = sorted(max((folder / "checkpoints").iterdir()).rglob("*optim*.pt"))
+            return [list(tensors(torch.load(file, weights_only=False))) for file in files]
+
+        def tensors(value):
+            if isinstance(value, dict | list):
+                for item in value.values() if isinstance(value, dict) else value:
+                    yield from tensors(item)
+            elif torch.is_tensor(value):
+                yield value
+
+        clean = adam(provoked["clean"][2])
+        assert len(clean) >= 2 and all(clean)
+        torch.testing.assert_close(adam(provoked["actor nan"][2]), clean, atol=0, rtol=0)
+        first, second = provoked["actor nan, then on"][2], provoked["critic nan, then on"][2]
+        assert runs.weight_gap(first, second) == 0 < runs.weight_gap(first, provoked["clean"][2])
+
+    @pytest.mark.parametrize("step, first_bad", [(1, "grad_norm"), (2, "grad_norm"), (3, "critic_grad_norm")])
+    def test_a_streak_stops_the_run_and_names_what_went_bad(self, provoked, step, first_bad):
+        code, output, folder = provoked[f"streak {step}"]
+        assert code == 3 and f"5 steps in a row were skipped. At the first, {first_bad} was not" in output, output
+        assert len(runs.step_lines(folder)) == 6
+        assert_finite(folder)
+
+    def test_gross_sampler_drift_stops_the_run(self, provoked):
+        code, output, folder = provoked["drift"]
+        assert code == 3 and "Sampler drift" in output and runs.step_lines(folder)[0]["rollout_gap"] > 0.5, output
+        assert_finite(folder)
+
+    @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+    def test_half_precision_trains_without_a_false_alarm(self, provoked, dtype):
+        code, output, folder = provoked[dtype]
+        assert code == 0 and "drift" not in output and "skipped" not in output, output
+        applied = [line for line in runs.step_lines(folder) if not line["skipped"]]
+        expected = runs.step_lines(provoked["clean"][2])[0]["actor_grad_norm"]
+        assert applied[0]["actor_grad_norm"] == pytest.approx(expected, rel=0.5)  # so the loss scale was taken out
+        assert_finite(folder)
+
+    @pytest.mark.parametrize("name", ["collapse", "early collapse"])
+    def test_a_collapse_stops_the_run_and_keeps_the_last_healthy_actor(self, provoked, name):
+        code, output, folder = provoked[name]
+        assert code == 3 and "repetition went from" in output and "Raise --kl_ctl" in output, output
+        assert re.search(r"(\\n){3}", output.split("Collapse:")[1])
+        healthy = int(re.search(r"--kl_ctl 0.2 --resume .*step-(\d+)", output)[1])
+        assert (folder / f"checkpoints/step-{healthy}").exists() and (folder / "report.html").exists()
+        assert runs.step_lines(folder)[healthy]["repetition"] < 0.25
+        assert_finite(folder)
+
+    def test_with_no_later_checkpoint_the_healthy_actor_is_the_starting_one(self, provoked, shelf):
+        assert runs.weight_gap(provoked["early collapse"][2] / "actor", shelf["model"]) == 0
+
+    def test_ranks_sample_differently_and_a_rerun_repeats_them(self, provoked):
+        first, again = (runs.lines(provoked[name][2], "samples.jsonl") for name in ("seeds", "seeds again"))
+        assert first == again and len({sample["answer"] for sample in first[:16]}) > 12
+
+
+@pytest.mark.slow
+def test_the_command_in_a_collapses_message_resumes_from_the_healthy_checkpoint(tmp_path, ruled):
+    code, output = runs.call([sys.executable, runs.STEPS[3].__file__, *runs.flags(**collapsing(ruled, tmp_path))])
+    assert code == 3, output
+    command = shlex.split(output.strip().splitlines()[-1])
+    healthy = int(command[-1].rpartition("-")[2])
+    kept = load_file(f"{command[-1]}/actor/weights.safetensors")["network.lm_head.weight"]
+    assert healthy > 0 and torch.equal(kept, runs.saved_weights(tmp_path)["actor/lm_head.weight"])
+    runs.STEPS[3].main([*command[2:], "--max_steps", str(healthy + 2)])
+    assert [line["kl_ctl"] for line in runs.step_lines(tmp_path)] == [0] * healthy + [0.2] * 2
+    assert len(runs.step_lines(tmp_path / "previous/1")) > healthy + 2
+
+
+def test_on_collapse_warn_goes_on(tmp_path, ruled, capsys):
+    out = runs.run(3, **collapsing(ruled, tmp_path, on_collapse="warn", max_steps=30, save_steps=0))
+    assert capsys.readouterr().out.count("warning: collapse:") == 1 and len(runs.step_lines(out)) == 30
+
+
+@pytest.mark.parametrize(
+    "rule, flags, notice",
+    [
+        ("zero", {}, "no signal: all scores have been equal"),
+        ("zero", dict(max_answer_seq_len=1), "every answer is cut off"),
+        ("early_letter", dict(kl_ctl=0.02, max_answer_seq_len=3, max_steps=40, actor_learning_rate=5e-3), "solved"),
+        ("faint", dict(kl_ctl=1), "outweighs the spread of scores"),
+        ("newlines", dict(clip_reward_value=0.01, max_answer_seq_len=100), "scores sit at --clip_reward_value"),
+    ],
+)
+def test_runs_that_are_not_collapses_get_their_own_notices(tmp_path, ruled, capsys, rule, flags, notice):
+    runs.run(3, **ruled(rule, tmp_path, **{"max_steps": 8, **flags}))
+    output = capsys.readouterr().out
+    assert notice in output and "collapse" not in output
+
+
+def test_slight_sampler_drift_only_warns(tmp_path, settings, capsys):
+    with faults.drifting_sampler(1.05):
+        runs.run(3, **settings(3, tmp_path))
+    assert capsys.readouterr().out.count("warning: sampler drift") == 1
+
+
+def test_a_reward_model_that_gives_nan_is_named(tmp_path, settings, capsys):
+    reward = tiny.model(tmp_path / "reward", labels=1, rms_norm_eps=-9.0)
+    with pytest.raises(SystemExit, match="3"):
+        runs.run(3, **settings(3, tmp_path / "out", reward_model_name_or_path=reward))
+    assert f"{reward} gave the score nan for the prompt 'q" in capsys.readouterr().err
+
+
+def test_fp16s_search_for_a_loss_scale_is_no_streak_until_the_scale_runs_out(tmp_path, settings):
+    with faults.nan_gradient("model", range(1, 9)):
+        lines = runs.step_lines(runs.run(1, **settings(1, tmp_path, dtype="fp16", max_steps=9)))
+    assert [line["loss_scale"] for line in lines] == [2 ** (16 - i) for i in range(9)] and not lines[-1]["skipped"]
+    with faults.nan_gradient("model", range(1, 99)), pytest.raises(SystemExit, match="3"):
+        runs.run(1, **settings(1, tmp_path, dtype="fp16", max_steps=50))
+    assert len(runs.step_lines(tmp_path)) == 16 + 5
+
+
+def test_a_run_that_skipped_every_update_is_no_success(tmp_path, settings, capsys):
+    with faults.nan_gradient("model", [1, 2, 3]), pytest.raises(SystemExit, match="3"):
+        runs.run(1, **settings(1, tmp_path))
+    assert "nothing was learned" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher, exit_code", [("deepspeed", 4), ("torchrun", 1)])
+def test_a_hang_ends_with_every_ranks_phase_and_stack_and_a_slow_rank_is_no_hang(
+    tmp_path, settings, launcher, exit_code
+):
+    values = settings(
+        3, tmp_path, hang_timeout=6, max_steps=1, eval_data_path=None, calibration_answers=2, save_steps=0
+    )
+    jobs = [runs.job(3, None, **values | {"hang_timeout": 600})]  # the first job imports the libraries
+    jobs += [
+        runs.job(3, ["slow_once_in", "sampling", 9], **values),
+        runs.job(3, ["stuck_in", "critic backward"], **values),
+    ]
+    code, output = runs.call([*runs.launcher(launcher), *runs.job_file(tmp_path, jobs)])
+    assert code == exit_code and output.count("job ended with 0") == 2, output
+    assert re.search(r"rank 1 has made no progress for 6 s in phase 'critic backward'", output)
+    assert re.search(r"rank 0 has made no progress for 6 s in phase '", output)
+    assert len(re.findall(r'step3_ppo.py", line \d+ in update', output)) == 2
+    assert launcher == "deepspeed" or re.search(r"exitcode *: 4", output)
+
+
+@pytest.mark.slow
+def test_native_code_that_holds_the_interpreter_is_ended_by_faulthandler(tmp_path, ruled):
+    flags = runs.flags(**ruled("holds_the_lock", tmp_path, hang_timeout=5))
+    code, output = runs.call([sys.executable, runs.STEPS[3].__file__, *flags])
+    assert code == 1 and "Timeout (" in output and "in holds_the_lock" in output, output
+
+
+@pytest.mark.slow
+def test_time_spent_suspended_and_a_slow_download_are_no_hang(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\nfrom common import watchdog\n"
+        "with watchdog.watching(2), open('file', 'wb', buffering=0) as file:\n"
+        "    watchdog.beat('loading a model')\n"
+        "    print('started', flush=True)\n"
+        "    for _ in range(40): file.write(bytes(20_000)); time.sleep(0.1)\n"
+        "    print('downloaded', flush=True)\n"
+        "    time.sleep(60)\n"
+    )
+    process = runs.start([sys.executable, "slow.py"], cwd=tmp_path)
+    assert process.stdout.readline() == "started\n"
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(4)
+    process.send_signal(signal.SIGCONT)
+    code, output = runs.finish(process)
+    assert code == 4 and output.startswith("downloaded") and "in phase 'loading a model'" in output, output

@@ -1,0 +1,67 @@
+"""The real step 3 against the closed-form answer of KL-regularised RL. `pytest -s` prints the distances."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from common import experience
+from common.rewards import kl_shaped_rewards
+
+import optimum
+import runs
+import tiny
+
+pytestmark = pytest.mark.slow
+LIMIT = 0.06
+
+
+def measured(folder, kl_ctl):
+    before, after = optimum.distance(folder, kl_ctl, "start"), optimum.distance(folder, kl_ctl)
+    print(f"total variation to the optimum: {before:.3f} -> {after:.3f}")
+    assert before > 3 * LIMIT
+    return after
+
+
+@pytest.mark.parametrize("kl_ctl", [0.2, 0.4])
+def test_ppo_reaches_the_exact_optimum(tmp_path, kl_ctl):
+    runs.run(3, **optimum.task(tmp_path, kl_ctl))
+    assert measured(tmp_path, kl_ctl) < LIMIT
+
+
+def test_rloo_reaches_the_exact_optimum(tmp_path):
+    runs.run(3, **optimum.task(tmp_path, 0.2, adv_estimator="rloo", per_device_generation_batch_size=8))
+    assert measured(tmp_path, 0.2) < LIMIT
+
+
+def test_ppo_reaches_the_exact_optimum_on_two_ranks_under_zero_3(tmp_path):
+    flags = runs.flags(**optimum.task(tmp_path, 0.2, ranks=2, actor_zero_stage=3, critic_zero_stage=3))
+    code, output = runs.call([*runs.launcher("deepspeed"), runs.ROOT / "step3_ppo.py", *flags])
+    assert code == 0 and "engine deepspeed, 2 rank(s)" in output, output
+    assert measured(tmp_path, 0.2) < LIMIT
+
+
+@pytest.mark.parametrize("kl_factor, score_factor", [(-1, 1), (1, 0), (1, 0.5)], ids=["kl flipped", "no score", "half"])
+def test_a_wrong_objective_misses_the_optimum(tmp_path, monkeypatch, kl_factor, score_factor):
+    def wrong(log_ratio, scores, lengths, kl_ctl):
+        return kl_shaped_rewards(log_ratio, scores * score_factor, lengths, kl_ctl * kl_factor)
+
+    monkeypatch.setattr(experience, "kl_shaped_rewards", wrong)
+    runs.run(3, **optimum.task(tmp_path, 0.2, on_collapse="warn"))
+    assert measured(tmp_path, 0.2) > 2 * LIMIT
+
+
+def test_the_better_of_two_arms_gets_e_over_one_plus_e_and_not_all(tmp_path):
+    start = tiny.model(tmp_path / "arms", words=tiny.tokenizer(optimum.TEMPLATE, characters="a"), num_hidden_layers=1)
+    uniform = AutoModelForCausalLM.from_pretrained(start)
+    torch.nn.init.zeros_(uniform.lm_head.weight)
+    uniform.save_pretrained(start)
+    (tmp_path / "arm.py").write_text("def score(prompts, completions): return [float(c == 'a') for c in completions]")
+    arms = dict(
+        actor_model_name_or_path=start, reward_fn=f"{tmp_path}/arm.py:score", max_answer_seq_len=1, max_steps=100
+    )
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "a"}] * 64)
+    out = runs.run(3, **optimum.task(tmp_path, 1.0, data_path=data, **arms))
+    best = AutoModelForCausalLM.from_pretrained(out / "actor")(torch.tensor([[1]])).logits[0, 0].softmax(-1)[1]
+    assert best.item() == pytest.approx(math.e / (1 + math.e), abs=0.02)

@@ -1,0 +1,41 @@
+"""What `pip install` gives, used from outside the checkout."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from common import demo
+
+import runs
+import tiny
+
+
+@pytest.mark.slow
+def test_the_installed_commands_run_the_demo_from_another_folder(tmp_path):
+    source, home, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
+    shutil.copytree(
+        runs.ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info", "__pycache__")
+    )
+    for words in (["init", "-q"], ["add", "-A"], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-qm", "t"]):
+        subprocess.run(["git", *words], cwd=source, check=True)
+    venv.create(home)  # empty; a .pth file lends it this environment's libraries, but not its editable install
+    (next(home.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [sys.executable, "-m", "pip", "-q", "--python", home / "bin/python"]
+    install = ["install", "--no-deps", "--no-build-isolation", "--ignore-installed", f"git+file://{source}"]
+    subprocess.run([*pip, *install], check=True, cwd=tmp_path)  # builds a wheel from the URL and installs that
+
+    words = tiny.tokenizer(characters=tiny.CHARACTERS + "'")
+    words.add_tokens(
+        sorted(set(re.findall(r" [a-z-]{3,}", " ".join(p.read_text() for p in demo.DATA.glob("*.jsonl")))))
+    )
+    tiny.model(work / demo.BASE_MODEL, words=words)  # a folder of that name stands in for the hub's model
+    deepspeed = [home / "bin/python", *runs.launcher("deepspeed", 1), "--module", "step3_ppo"]
+    for command in ([home / "bin/rlhf-sft"], [home / "bin/rlhf-reward"], [home / "bin/rlhf-ppo"], deepspeed):
+        code, output = runs.call([*command, "--max_steps=2"], cwd=work, PYTHONPATH="")
+        assert code == 0 and f"reading {home}" in output and "done: the model is in" in output, output
+    assert "engine deepspeed" in output

@@ -1,0 +1,135 @@
+"""Reward models and reward functions."""
+
+import shutil
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from pytest import approx
+from tokenizers import processors
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertForSequenceClassification
+
+from common import folder, roles
+
+import runs
+import tiny
+
+RULES = """
+calls = 0
+def letters(prompts, completions, **columns): return [100.0 * text.count("a") for text in completions]
+def column(prompts, completions, level): return level
+def verl(data_source, solution_str, ground_truth): return {"score": float(ground_truth) + len(data_source)}
+def flat(prompts, completions): return [0.35] * len(completions)
+def counted(prompts, completions):
+    print("called")
+    return [0] * len(completions)
+"""
+
+
+@pytest.fixture
+def rules(tmp_path):
+    (tmp_path / "rules.py").write_text(RULES)
+    return lambda *names: [f"{tmp_path}/rules.py:{name}" for name in names]
+
+
+def first_samples(out):
+    return [sample for sample in runs.lines(out, "samples.jsonl") if sample["step"] == 0]
+
+
+def raw_scores(out):
+    mean, deviation = folder.read_record(out)["state"]["calibration"]
+    return [(sample, sample["score"] * deviation + mean) for sample in first_samples(out)]
+
+
+def test_a_functions_scores_are_used_as_they_are_unless_flags_say_otherwise(tmp_path, settings, rules):
+    values = settings(3, tmp_path / "a", reward_model_name_or_path=None, reward_fn=rules("letters"), max_steps=1)
+    values |= dict(eval_data_path=values["data_path"], max_answer_seq_len=30)
+    plain = first_samples(runs.run(3, **values))
+    assert [s["score"] for s in plain] == [100 * s["answer"].count("a") for s in plain]
+    assert {(s["score"] > 0, s["finished"]) for s in plain} == {(a, b) for a in (True, False) for b in (True, False)}
+    shaped = first_samples(runs.run(3, **values, clip_reward_value=3, missing_eos_penalty=2))
+    assert [s["score"] for s in shaped] == [min(3, s["score"]) - 2 * (not s["finished"]) for s in plain]
+
+
+def test_functions_of_both_forms_are_weighted_added_to_the_model_and_logged_by_name(tmp_path, settings, rules):
+    row = {"level": 7, "data_source": "abc", "reward_model": {"ground_truth": "10"}}
+    data = tiny.write_rows(tmp_path / "d.jsonl", [row | {"prompt": f"q{i}"} for i in range(16)])
+    scorers = dict(reward_fn=rules("column", "verl"), reward_weights=[2, -0.5, 3])
+    out = runs.run(3, **settings(3, tmp_path / "out", data_path=data, eval_data_path=data, **scorers))
+    for line in runs.step_lines(out):
+        assert (line["score_column"], line["score_verl"]) == (7, 13)
+        assert line["score"] == approx(14 - 6.5 + 3 * line["score_reward_model"] - (1 - line["finished"]), abs=1e-5)
+
+
+def test_a_dry_run_calls_each_function_once(tmp_path, settings, rules, capsys):
+    runs.run(3, **settings(3, tmp_path / "out", reward_fn=rules("counted"), dry_run=True))
+    assert capsys.readouterr().out.count("called") == 1
+
+
+@pytest.mark.parametrize("spec, cause", [("rules.py:absent", "It has: letters"), ("absent.py:f", "FILE.py:NAME")])
+def test_a_function_that_is_not_there_is_refused(tmp_path, settings, rules, capsys, spec, cause):
+    with pytest.raises(SystemExit, match="2"):
+        runs.run(3, **settings(3, tmp_path / "out", reward_fn=tmp_path / spec))
+    assert cause in capsys.readouterr().err
+
+
+def test_calibration_makes_a_reward_models_scale_irrelevant(tmp_path, settings, shelf):
+    scaled = AutoModelForSequenceClassification.from_pretrained(shelf["reward"])
+    scaled.score.weight.data *= 50
+    scaled.save_pretrained(shutil.copytree(shelf["reward"], tmp_path / "scaled"))
+    many = dict(calibration_answers=256, eval_data_path=shelf["data"], missing_eos_penalty=0, max_steps=1)
+    plain = runs.run(3, **settings(3, tmp_path / "a", **many))
+    large = runs.run(3, **settings(3, tmp_path / "b", **many, reward_model_name_or_path=tmp_path / "scaled"))
+    scores = [sample["score"] for sample in first_samples(plain)]
+    assert fmean(scores) == approx(0, abs=0.4) and stdev(scores) == approx(1, abs=0.3)
+    for key in ("score", "value", "critic_loss", "actor_grad_norm"):
+        assert runs.step_lines(large)[0][key] == approx(runs.step_lines(plain)[0][key], abs=1e-4)
+
+
+def test_a_reward_model_with_its_own_vocabulary_and_template_reads_the_text(tmp_path, settings):
+    words = tiny.tokenizer(tiny.CHATML.split("{% if enable")[0] + "{% endif %}", characters=tiny.CHARACTERS[::-1])
+    reward = tiny.model(tmp_path / "reward", "qwen3", labels=1, words=words)
+    out = runs.run(3, **settings(3, tmp_path / "out", reward_model_name_or_path=reward, missing_eos_penalty=0))
+    model = AutoModelForSequenceClassification.from_pretrained(reward)
+    for sample, score in raw_scores(out):
+        chat = [
+            {"role": "user", "content": sample["prompt"]},
+            {"role": "assistant", "content": sample["answer"].strip()},
+        ]
+        assert score == approx(
+            model(words.apply_chat_template(chat, return_tensors="pt")["input_ids"]).logits.item(), abs=1e-4
+        )
+    assert runs.step_lines(out)[0]["value"] == 0  # the critic is the actor's body with a zero head
+
+
+def test_an_encoder_with_two_labels_scores_by_log_odds(tmp_path, settings):
+    words = tiny.tokenizer(bos=True)
+    words.backend_tokenizer.post_processor = processors.BertProcessing(("</s>", 0), ("<s>", 1))
+    words.save_pretrained(tmp_path / "bert")
+    config = BertConfig(vocab_size=len(words), intermediate_size=32, initializer_range=0.5, **tiny.SIZES)
+    (model := BertForSequenceClassification(config).eval()).save_pretrained(tmp_path / "bert")
+    out = runs.run(
+        3, **settings(3, tmp_path / "out", reward_model_name_or_path=tmp_path / "bert", missing_eos_penalty=0)
+    )
+    words = AutoTokenizer.from_pretrained(tmp_path / "bert")
+    for sample, score in raw_scores(out):
+        inputs = words([sample["prompt"]], [sample["answer"]], return_token_type_ids=True, return_tensors="pt")
+        assert score == approx(torch.logit(model(**inputs).logits.softmax(-1)[0, 1]).item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo"])
+def test_group_estimators_raise_a_rules_score_with_no_critic(tmp_path, settings, shelf, rules, monkeypatch, estimator):
+    monkeypatch.setattr(roles.Roles, "_load_critic", lambda *_: pytest.fail("a critic was loaded"))
+    values = settings(3, tmp_path / "out", reward_model_name_or_path=None, reward_fn=rules("letters"), max_steps=8)
+    values |= dict(adv_estimator=estimator, actor_learning_rate=5e-3, eval_data_path=shelf["data"])
+    lines = runs.lines(out := runs.run(3, **values))
+    assert lines[-1]["eval_score"] > 2 * lines[0]["eval_score"] > 0 and not Path(out, "critic").exists()
+    assert lines[1]["kl_ctl"] == {"grpo": 0, "rloo": 0.2}[estimator]
+
+
+def test_flat_groups_are_counted_and_give_no_gradient(tmp_path, settings, rules, capsys):
+    values = settings(3, tmp_path / "out", reward_model_name_or_path=None, reward_fn=rules("flat"), max_steps=5)
+    lines = runs.step_lines(runs.run(3, **values, adv_estimator="grpo", num_generations=7))
+    assert all(line["flat_groups"] == 1 and line["actor_grad_norm"] == 0 for line in lines)
+    assert "no signal" in capsys.readouterr().out
