@@ -36,12 +36,12 @@ class Chat:
             before, after = self.render([*QUESTION, {"role": "assistant", "content": MARK}], False).split(MARK)
         gap = before.removeprefix(self.render(QUESTION))
         self.gap = gap if gap.isspace() else ""  # "Assistant:" may be followed by a space that belongs to the answer
-        ending, markers = self.encode(after), self.tokenizer.added_tokens_decoder
-        closers = [token for token in ending if token in markers and markers[token].content.strip()]
+        self.ending = self.encode(after)  # all that the template prints after an answer
+        markers = self.tokenizer.added_tokens_decoder
+        closers = [token for token in self.ending if token in markers and markers[token].content.strip()]
         self.stop_id: int = closers[0] if closers else self.tokenizer.eos_token_id
         if self.stop_id is None:
             raise InputError(f"{source.name} has no token that ends an answer. Set eos_token in its tokenizer.")
-        self.trailer = ending[ending.index(self.stop_id) + 1 :] if closers else []
         stops = [self.stop_id, self.tokenizer.eos_token_id, *_configured_stops(source)]
         self.stop_ids = list(dict.fromkeys(token for token in stops if token is not None))
         self.newline = self.encode("\n")
@@ -66,7 +66,7 @@ class Chat:
 
     def separate_pad_from_stop(self) -> None:
         """transformers scores a sequence at its last token that is not padding, which must be the stop token."""
-        taken = {None, *self.stop_ids, *self.trailer}
+        taken = {None, *self.stop_ids, *self.ending}
         if self.tokenizer.pad_token_id in taken:
             spare = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special and i not in taken]
             pad = self.tokenizer.convert_ids_to_tokens(spare[-1]) if spare else "<|padding|>"

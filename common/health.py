@@ -55,8 +55,8 @@ def _check_sampler(line: Line, args: Namespace) -> None:
     gap = line["rollout_gap"] or 0.0
     finding = (
         f"the sampler's log-probabilities differ from the trainer's: rollout_gap is {gap:.2g} at step {line['step']}, "
-        f"and {args.dtype} explains {EXPECTED_GAP[args.dtype]}. The answers do not come from the policy that is trained. "
-        "Try --dtype fp32, and check any change to the sampler or the model's code."
+        f"and {args.dtype} explains {EXPECTED_GAP[args.dtype]}. The answers do not come from the policy that is "
+        "trained. Try --dtype fp32, and check any change to the sampler or the model's code."
     )
     if gap > GROSS_GAP:
         raise Unhealthy(f"Sampler drift: {finding}")

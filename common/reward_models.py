@@ -58,12 +58,12 @@ class RewardSource:
         """Ends as in training, at the stop token or the template's end, whether or not the answer stopped."""
         assert self.chat
         chat, context = self.chat, self.source.context
-        trailer = [] if getattr(self.source.config, "scored_at_stop_token", False) else chat.trailer
+        ending = [chat.stop_id] if getattr(self.source.config, "scored_at_stop_token", False) else chat.ending
         if self.reads_actor_ids:
             words = answer.answer[:-1] if answer.finished else answer.answer
-            prompt_ids, ids = list(answer.prompt), [*words, chat.stop_id, *trailer]
+            prompt_ids, ids = list(answer.prompt), [*words, *ending]
         else:
-            ids = chat.answer_ids(answer.text.strip()) + trailer
+            ids = chat.answer_ids(answer.text.strip())[:-1] + ending
             try:
                 check_roles(chat, prompt.messages, {})
                 prompt_ids = fit(chat, prompt.messages, context, len(ids))[1]

@@ -77,7 +77,7 @@ class Roles:
             say(f"{function.name} scores a trial answer {function(data.train[:1], ['A trial answer.'])[0]:g}")
         dry_run.describe(data, self.chat)
 
-    def load(self, data: Dataset[Prompt], state: Line) -> ExperienceMaker:
+    def load(self, data: Dataset[Prompt], state: Line) -> tuple[TrainedEngine, TrainedEngine | None, ExperienceMaker]:
         """`state` goes into checkpoints. Under LoRA, a frozen model is a trained one with its adapter set aside."""
         args, training = self.args, training_of(self.args, "actor")
         sharded = 3 in (args.actor_zero_stage, args.critic_zero_stage)
@@ -88,13 +88,13 @@ class Roles:
             reference = partial(frozen.infer)
         critic = self._load_critic(self.critic) if self.critic else None
         if not self.reward:
-            return ExperienceMaker(actor, reference, Scorer(None, self.functions, args), critic, args)
+            return actor, critic, ExperienceMaker(actor, reference, Scorer(None, self.functions, args), critic, args)
         shared = critic and self.one_body_for_both and self.reward.scorer(partial(critic.infer, original=True))
         scorer = Scorer(shared or self.reward.load(args, sharded), self.functions, args)
         scorer.calibration = state["calibration"] = state.get("calibration") or _calibrate(scorer, actor, data, args)
         if critic and self.critic_is_reward_model:
             critic.model.network.config.calibration = scorer.calibration
-        return ExperienceMaker(actor, reference, scorer, critic, args)
+        return actor, critic, ExperienceMaker(actor, reference, scorer, critic, args)
 
     def _policy(self, dtype: torch.dtype) -> Policy:
         policy = Policy(weights.load_language_model(self.actor, self.chat, dtype), self.chat)

@@ -115,9 +115,7 @@ class Run:
 
                     write_report([self.folder], self.folder / "report.html")
             if error is None:
-                say(
-                    f"done: the model is in {self.folder / self.engines[0].role}, the curves in {self.folder}/report.html"
-                )
+                say(f"done: the model is in {self.folder / self.engines[0].role}; see {self.folder / 'report.html'}")
 
     def _begin(self, data: Dataset[Any], engines: list[TrainedEngine], last: int) -> None:
         self.inputs = {"data": data.fingerprint, **{engine.name: engine.fingerprint for engine in engines}}

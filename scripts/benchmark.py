@@ -131,10 +131,9 @@ def compare(job: Job, args: Namespace, limit: Any) -> None:
         for name, steps in results.items():
             ratios = [theirs["seconds"] / mine["seconds"] for theirs in peer for mine in steps]
             speed = fmean(step["seconds"] for step in peer) / fmean(step["seconds"] for step in steps)
+            spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
             memory = steps[-1]["peak"] / peer[-1]["peak"]
-            print(
-                f"  {name}: {speed:.2f} times TRL's speed ({min(ratios):.2f}-{max(ratios):.2f}), {memory:.2f} of its memory"
-            )
+            print(f"  {name}: {speed:.2f} times TRL's speed ({spread}), {memory:.2f} of its memory")
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ def shelf(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shelf")
     return {
         "model": tiny.model(folder / "model"),
+        "flat": tiny.model(folder / "flat", initializer_range=0.02),  # samples every token about equally often
         "reward": tiny.model(folder / "reward", labels=1, seed=1),
         "data": tiny.write_rows(folder / "pairs.jsonl", tiny.pairs()),
         "eval": tiny.write_rows(folder / "eval.jsonl", tiny.pairs(5, seed=1)),

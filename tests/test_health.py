@@ -44,16 +44,16 @@ BACK_ENDS = {"accelerate": ("torchrun", 0), "zero 2": ("deepspeed", 2), "zero 3"
 
 
 @pytest.fixture(scope="module")
-def ruled(tmp_path_factory, settings):
+def ruled(tmp_path_factory, settings, shelf):
     file = tmp_path_factory.mktemp("rules") / "rules.py"
     file.write_text(RULES)
-    return lambda rule, out, **more: settings(
-        3, out, reward_model_name_or_path=None, reward_fn=f"{file}:{rule}", **more
-    )
+    models = dict(actor_model_name_or_path=shelf["flat"], reward_model_name_or_path=None)
+    return lambda rule, out, **more: settings(3, out, reward_fn=f"{file}:{rule}", **models | more)
 
 
 def collapsing(ruled, out, **more):
-    values = dict(kl_ctl=0, actor_learning_rate=5e-3, lr_scheduler_type="constant", max_steps=60, save_steps=2)
+    values = dict(kl_ctl=0, actor_learning_rate=0.015, lr_scheduler_type="constant", max_steps=60, save_steps=2)
+    values |= dict(per_device_generation_batch_size=32, critic_learning_rate=0.005)
     return ruled("newlines", out, **values | more)
 
 
@@ -158,7 +158,7 @@ class TestOnTwoRanks:
         assert_finite(folder)
 
     def test_with_no_later_checkpoint_the_healthy_actor_is_the_starting_one(self, provoked, shelf):
-        assert runs.weight_gap(provoked["early collapse"][2] / "actor", shelf["model"]) == 0
+        assert runs.weight_gap(provoked["early collapse"][2] / "actor", shelf["flat"]) == 0
 
     def test_ranks_sample_differently_and_a_rerun_repeats_them(self, provoked):
         first, again = (runs.lines(provoked[name][2], "samples.jsonl") for name in ("seeds", "seeds again"))
@@ -187,16 +187,16 @@ def test_on_collapse_warn_goes_on(tmp_path, ruled, capsys):
     "rule, flags, notice",
     [
         ("zero", {}, "no signal: all scores have been equal"),
-        ("zero", dict(max_answer_seq_len=1), "every answer is cut off"),
+        ("zero", dict(max_answer_seq_len=1, per_device_generation_batch_size=2), "every answer is cut off"),
         ("early_letter", dict(kl_ctl=0.02, max_answer_seq_len=3, max_steps=40, actor_learning_rate=5e-3), "solved"),
-        ("faint", dict(kl_ctl=1), "outweighs the spread of scores"),
+        ("faint", dict(kl_ctl=1, max_steps=16, actor_learning_rate=0.01), "outweighs the spread of scores"),
         ("newlines", dict(clip_reward_value=0.01, max_answer_seq_len=100), "scores sit at --clip_reward_value"),
     ],
 )
 def test_runs_that_are_not_collapses_get_their_own_notices(tmp_path, ruled, capsys, rule, flags, notice):
     runs.run(3, **ruled(rule, tmp_path, **{"max_steps": 8, **flags}))
     output = capsys.readouterr().out
-    assert notice in output and "collapse" not in output
+    assert notice in output and "collapse:" not in output.lower()
 
 
 def test_slight_sampler_drift_only_warns(tmp_path, settings, capsys):

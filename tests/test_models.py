@@ -207,7 +207,7 @@ def test_under_lora_two_bodies_serve_four_roles_and_training_changes_neither_fro
     monkeypatch.setattr(Roles, "load", lambda *given: makers.append(roles_load(*given)) or makers[0])
     values = settings(3, tmp_path, actor_lora_dim=4, critic_lora_dim=4, actor_learning_rate=0.01)
     runs.run(3, **values)
-    (maker,), last = makers, SEQUENCES[2]
+    ((_, _, maker),), last = makers, SEQUENCES[2]
     assert len(loads) == 2
     start = own_log_probs(AutoModelForCausalLM.from_pretrained(values["actor_model_name_or_path"]), last).tolist()
     exported = own_log_probs(AutoModelForCausalLM.from_pretrained(tmp_path / "actor"), last).tolist()

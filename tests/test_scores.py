@@ -89,7 +89,7 @@ def test_calibration_makes_a_reward_models_scale_irrelevant(tmp_path, settings, 
 
 def test_a_reward_model_with_its_own_vocabulary_and_template_reads_the_text(tmp_path, settings):
     words = tiny.tokenizer(tiny.CHATML.split("{% if enable")[0] + "{% endif %}", characters=tiny.CHARACTERS[::-1])
-    reward = tiny.model(tmp_path / "reward", "qwen3", labels=1, words=words)
+    reward = tiny.model(tmp_path / "reward", labels=1, words=words)
     out = runs.run(3, **settings(3, tmp_path / "out", reward_model_name_or_path=reward, missing_eos_penalty=0))
     model = AutoModelForSequenceClassification.from_pretrained(reward)
     for sample, score in raw_scores(out):
@@ -122,7 +122,8 @@ def test_an_encoder_with_two_labels_scores_by_log_odds(tmp_path, settings):
 def test_group_estimators_raise_a_rules_score_with_no_critic(tmp_path, settings, shelf, rules, monkeypatch, estimator):
     monkeypatch.setattr(roles.Roles, "_load_critic", lambda *_: pytest.fail("a critic was loaded"))
     values = settings(3, tmp_path / "out", reward_model_name_or_path=None, reward_fn=rules("letters"), max_steps=8)
-    values |= dict(adv_estimator=estimator, actor_learning_rate=5e-3, eval_data_path=shelf["data"])
+    values |= dict(adv_estimator=estimator, actor_model_name_or_path=shelf["flat"])
+    values |= dict(actor_learning_rate=5e-3, eval_data_path=shelf["data"])
     lines = runs.lines(out := runs.run(3, **values))
     assert lines[-1]["eval_score"] > 2 * lines[0]["eval_score"] > 0 and not Path(out, "critic").exists()
     assert lines[1]["kl_ctl"] == {"grpo": 0, "rloo": 0.2}[estimator]

@@ -211,7 +211,9 @@ def test_a_ppo_update_has_the_gradient_of_the_textbook_objective(tmp_path, setti
 @pytest.mark.parametrize("family, lora", [("gpt2", 0), ("llama", 4)])
 def test_plain_transformers_gives_our_scores_on_a_padded_batch(tmp_path, settings, family, lora):
     base = tiny.model(tmp_path / "base", family)
-    out = runs.run(2, **settings(2, tmp_path / "out", model_name_or_path=base, lora_dim=lora, learning_rate=0.01))
+    out = runs.run(
+        2, **settings(2, tmp_path / "out", model_name_or_path=base, lora_dim=lora, learning_rate=0.01, max_steps=12)
+    )
     torch.manual_seed(99)
     model, words = AutoModelForSequenceClassification.from_pretrained(out), AutoTokenizer.from_pretrained(out)
     rows = tiny.pairs(5, seed=1)
