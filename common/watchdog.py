@@ -39,6 +39,7 @@ def watching(timeout: float) -> Iterator[None]:
     if sys.platform == "linux":
         signal.signal(signal.SIGTSTP, _suspend)
     beat("starting")
+    _wind_backstop(timeout)
     thread.start()
     try:
         yield
@@ -53,10 +54,7 @@ def _watch(timeout: float, done: threading.Event) -> None:
     process, launchers, store = psutil.Process(), _launchers(), None
     seen, moved, everyone, idle = 0, 0, 0, 0.0
     while not done.wait(TICK):
-        # This thread needs the interpreter's lock, and faulthandler's does not. Only on Linux does its timer
-        # stand still while the machine sleeps.
-        if sys.platform == "linux":
-            faulthandler.dump_traceback_later(2 * timeout + 10, exit=True, file=STDERR)
+        _wind_backstop(timeout)
         orphaned = not all(_alive(launcher) for launcher in launchers)
         now = _bytes_moved(process) if phase.startswith(MOVING_BYTES) else moved
         advanced = beats != seen or phase == WAITING or abs(now - moved) > 2**14
@@ -70,6 +68,12 @@ def _watch(timeout: float, done: threading.Event) -> None:
         idle = 0.0 if advanced else idle + TICK
         if idle >= timeout:
             _report_hang(timeout)
+
+
+def _wind_backstop(timeout: float) -> None:
+    """The watchdog's thread needs the interpreter's lock, and faulthandler's does not."""
+    if sys.platform == "linux":  # elsewhere its timer may run on while the machine sleeps
+        faulthandler.dump_traceback_later(2 * timeout + 10, exit=True, file=STDERR)
 
 
 def _report_hang(timeout: float) -> None:

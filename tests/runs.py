@@ -98,7 +98,7 @@ def start(command, cwd=None, **env):
     )
 
 
-def finish(process, timeout=600):
+def finish(process, timeout=400):
     """The exit code and the output. A job that overruns is ended with all that it started."""
     try:
         output = process.communicate(timeout=timeout)[0]

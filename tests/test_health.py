@@ -40,6 +40,7 @@ BAD_SCORES = {
     "short": "7 scores for 8",
     "raises": "Traceback",
 }
+SOLVING = dict(kl_ctl=0.02, max_answer_seq_len=3, max_steps=40, actor_learning_rate=0.01, adv_estimator="grpo")
 BACK_ENDS = {"accelerate": ("torchrun", 0), "zero 2": ("deepspeed", 2), "zero 3": ("deepspeed", 3)}
 
 
@@ -188,7 +189,7 @@ def test_on_collapse_warn_goes_on(tmp_path, ruled, capsys):
     [
         ("zero", {}, "no signal: all scores have been equal"),
         ("zero", dict(max_answer_seq_len=1, per_device_generation_batch_size=2), "every answer is cut off"),
-        ("early_letter", dict(kl_ctl=0.02, max_answer_seq_len=3, max_steps=40, actor_learning_rate=5e-3), "solved"),
+        ("early_letter", SOLVING, "solved"),
         ("faint", dict(kl_ctl=1, max_steps=16, actor_learning_rate=0.01), "outweighs the spread of scores"),
         ("newlines", dict(clip_reward_value=0.01, max_answer_seq_len=100), "scores sit at --clip_reward_value"),
     ],
