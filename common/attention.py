@@ -20,12 +20,17 @@ def is_packed(model: Any) -> bool:
 
 
 class Packed:
-    """One row that holds many sequences."""
+    """One row that holds many sequences.
 
-    def __init__(self, rows: list[list[int]]) -> None:
-        self.lengths = [len(row) for row in rows]
-        self.ids = torch.tensor([[token for row in rows for token in row]], device=ranks.device)
-        self.positions = torch.cat([torch.arange(length) for length in self.lengths])[None].to(ranks.device)
+    A sequence's first `shared` tokens are left out: they are a prompt that the last whole sequence also has.
+    """
+
+    def __init__(self, rows: list[list[int]], shared: list[int] | None = None) -> None:
+        self.shared = shared or [0] * len(rows)
+        spans = [(row, range(skip, len(row))) for row, skip in zip(rows, self.shared, strict=True)]
+        self.lengths = [len(span) for _, span in spans]
+        self.ids = torch.tensor([[row[i] for row, span in spans for i in span]], device=ranks.device)
+        self.positions = torch.tensor([[i for _, span in spans for i in span]], device=ranks.device)
         self.windows: set[int | None] = set()  # the sliding windows that the model has asked for
 
     def inputs(self) -> dict[str, Any]:
@@ -35,12 +40,15 @@ class Packed:
         """q: [1, heads, tokens, dim]. k, v: [1, key heads, tokens, dim]. Returns [1, tokens, heads, dim]."""
         self.windows.add(window)
         outputs = []
-        for length, query, key, value in zip(
-            self.lengths, *(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True
-        ):
-            mask = None
-            if window and length > window:
-                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        for shared, query, *own in zip(self.shared, *(x.split(self.lengths, dim=2) for x in (q, k, v)), strict=True):
+            if not shared:
+                whole = key, value = own
+            else:
+                key, value = (torch.cat([x[:, :, :shared], y], dim=2) for x, y in zip(whole, own, strict=True))
+            mask, length = None, key.shape[2]
+            if shared or length > (window or length):
+                mask = torch.ones(length, length, dtype=torch.bool, device=q.device)
+                mask = mask.tril().triu(1 - (window or length))[shared:]
             outputs.append(_attention(query, key, value, mask, **how).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 

@@ -32,7 +32,10 @@ def _problem(model: Any, rows: list[list[int]], expected: Tensor) -> str | None:
     first, second = _outputs(model, **layout.inputs())[0].split(layout.lengths)
     layout.advance(torch.tensor([row[-1] for row in rows], device=ranks.device))
     last = _outputs(model, **layout.inputs())
-    error = (torch.cat([first, last[0], second, last[1]]) - expected).norm() / expected.norm()
+    shared = _outputs(model, **attention.Packed([rows[0], rows[0]], [0, 2]).inputs())[0]
+    found = torch.cat([first, last[0], second, last[1], shared[len(rows[0]) :]])
+    expected = torch.cat([expected, expected[2 : len(rows[0])]])
+    error = (found - expected).norm() / expected.norm()
     if not error < (1e-4 if model.dtype == torch.float32 else 0.1):
         return f"its outputs differ by {error:.1e}"
     # A probe this short cannot see masks that only matter in long sequences, so those are read from the config.

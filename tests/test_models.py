@@ -22,6 +22,7 @@ from runs import actor
 
 # Id 0 is both the stop token and the pad. Inside a prompt it is a token like any other.
 SEQUENCES = [Sequence([5, 0, 7], [8, 0]), Sequence([9], [0]), Sequence(list(range(3, 14)), list(range(20, 29)))]
+SEQUENCES += [Sequence(SEQUENCES[2].prompt, [30, 31, 32, 33, 34, 0]), Sequence(SEQUENCES[2].prompt, [0])]  # one prompt
 
 
 def own_log_probs(model, sequence):
@@ -68,7 +69,7 @@ def test_the_sampler_reports_the_models_own_log_probs(tmp_path, family):
     )
     ours.model.chat.stop_ids = list(range(8))  # rows finish at different times, and leave the cache
     torch.manual_seed(0)
-    answers = sample(ours, [sequence.prompt for sequence in SEQUENCES] * 4, 16)
+    answers = sample(ours, [sequence.prompt for sequence in SEQUENCES[:3]] * 4, 16)
     assert len({len(answer.answer) for answer in answers}) > 3
     for answer in answers:
         assert answer.sampler_log_probs == approx(own_log_probs(own, answer).tolist(), abs=5e-5)
@@ -149,7 +150,7 @@ def test_no_fp32_distribution_is_kept_for_the_backward_pass(shelf):
     ours, kept = actor(shelf["model"], dtype="bf16"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         ours(SEQUENCES)
-    wide = [x for x in kept if x.dim() and x.shape[-1] == ours.model.chat.vocabulary and len(x) == 12]
+    wide = [x for x in kept if x.dim() and x.shape[-1] == ours.model.chat.vocabulary and len(x) == 19]
     assert [x.dtype for x in wide] == [torch.bfloat16]
 
 
