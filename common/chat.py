@@ -30,6 +30,10 @@ class Chat:
 
     def __init__(self, source: Source, template_kwargs: dict[str, Any] | None = None) -> None:
         self.tokenizer = load_tokenizer(source)
+        self.backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self.backend:  # a saved tokenizer may carry limits of its own
+            self.backend.no_truncation()
+            self.backend.no_padding()
         self.vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         with explained(f"The chat template of {source.name} does not work"):
             self._fix_template(template_kwargs or {})
@@ -50,6 +54,8 @@ class Chat:
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=for_answer)
 
     def encode(self, text: str) -> list[int]:
+        if self.backend:  # several times quicker than the wrapper around it, which tells on a million rows
+            return self.backend.encode(text, add_special_tokens=False).ids
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, ids: list[int]) -> str:
@@ -95,7 +101,7 @@ class Chat:
         tokenizer.chat_template = template
         bos = [tokenizer.bos_token_id]
         if tokenizer.encode("a")[:1] == bos != self.encode("a")[:1] and self.prompt_ids(QUESTION)[:1] != bos:
-            tokenizer.chat_template = template = "{{ bos_token }}" + template
+            tokenizer.chat_template = "{{ bos_token }}" + template
 
 
 def load_tokenizer(source: Source) -> Any:

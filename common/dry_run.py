@@ -10,12 +10,7 @@ from common.tokens import Demonstration, Pair, Sequence
 
 
 def describe(data: Dataset[Any], chat: Chat) -> None:
-    rows = (
-        [row.chosen if row.chosen.size > row.rejected.size else row.rejected for row in data.train]
-        if isinstance(data.train[0], Pair)
-        else data.train
-    )
-    sizes = sorted(row.size for row in rows)
+    sizes = sorted(max(r.chosen.size, r.rejected.size) if isinstance(r, Pair) else r.size for r in data.train)
     percentiles = "  ".join(f"{p}%: {sizes[(len(sizes) - 1) * p // 100]}" for p in (0, 50, 90, 99, 100))
     say(f"tokens per sequence  {percentiles}")
     first = data.train[0]

@@ -107,7 +107,7 @@ def encode_demonstration(chat: Chat, example: Example, limit: int) -> tuple[Demo
 def _earlier_answers(chat: Chat, messages: list[Message], ids: list[int]) -> list[bool]:
     """Which of a prompt's tokens the assistant wrote in earlier turns, their stop tokens included."""
     trained = [False] * len(ids)
-    if all(message["role"] != "assistant" for message in messages):
+    if not chat.backend or all(message["role"] != "assistant" for message in messages):
         return trained
     text = chat.render(messages)
     marked = [m | {"content": MARK + m["content"] + MARK} if m["role"] == "assistant" else m for m in messages]

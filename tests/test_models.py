@@ -146,6 +146,13 @@ def test_samples_do_not_depend_on_the_size_of_a_chunk(shelf):
     assert answers(1) == answers(512)
 
 
+def test_experience_has_no_vocabulary_axis(tmp_path, settings, monkeypatch):
+    seen, update = [], runs.STEPS[3].update
+    monkeypatch.setattr(runs.STEPS[3], "update", lambda *given: seen.append(given[2]) or update(*given))
+    runs.run(3, **settings(3, tmp_path, max_steps=1))
+    assert {tuple(value.shape) for value in vars(seen[0]).values() if torch.is_tensor(value)} == {(8,), (8, 12)}
+
+
 def test_no_fp32_distribution_is_kept_for_the_backward_pass(shelf):
     ours, kept = actor(shelf["model"], dtype="bf16"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):

@@ -29,11 +29,7 @@ def test_the_installed_commands_run_the_demo_from_another_folder(tmp_path):
     install = ["install", "--no-deps", "--no-build-isolation", "--ignore-installed", f"git+file://{source}"]
     subprocess.run([*pip, *install], check=True, cwd=tmp_path)  # builds a wheel from the URL and installs that
 
-    words = tiny.tokenizer(characters=tiny.CHARACTERS + "'")
-    words.add_tokens(
-        sorted(set(re.findall(r" [a-z-]{3,}", " ".join(p.read_text() for p in demo.DATA.glob("*.jsonl")))))
-    )
-    tiny.model(work / demo.BASE_MODEL, words=words)  # a folder of that name stands in for the hub's model
+    tiny.demo_model(work)
     deepspeed = [home / "bin/python", *runs.launcher("deepspeed", 1), "--module", "step3_ppo"]
     for command in ([home / "bin/rlhf-sft"], [home / "bin/rlhf-reward"], [home / "bin/rlhf-ppo"], deepspeed):
         code, output = runs.call([*command, "--max_steps=2"], cwd=work, PYTHONPATH="")

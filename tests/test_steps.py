@@ -64,11 +64,7 @@ def test_one_preference_file_takes_a_model_through_the_three_steps_by_the_comman
 
 @pytest.mark.slow
 def test_step_3_on_a_fresh_clone_runs_the_missing_steps_first_while_other_ranks_wait(tmp_path):
-    words = tiny.tokenizer(characters=tiny.CHARACTERS + "'")
-    words.add_tokens(
-        sorted(set(re.findall(r" [a-z-]{3,}", " ".join(p.read_text() for p in demo.DATA.glob("*.jsonl")))))
-    )
-    tiny.model(tmp_path / demo.BASE_MODEL, words=words)  # a folder of that name stands in for the hub's model
+    tiny.demo_model(tmp_path)
     flags = runs.flags(kl_ctl=0.2, max_steps=2, dtype="fp32", hang_timeout=15)
     code, output = runs.call([*runs.launcher("deepspeed"), runs.ROOT / "step3_ppo.py", *flags], cwd=tmp_path)
     assert code == 0 and output.count("runs first") == 2, output

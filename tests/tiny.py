@@ -2,12 +2,15 @@
 
 import json
 import random
+import re
 import string
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from common import demo
 
 CHARACTERS = string.ascii_letters + string.digits + " \n.,:?!#-|[]/"
 CHATML = (
@@ -72,6 +75,13 @@ def model(folder, family="llama", labels=0, seed=0, words=None, **overrides):
     (AutoModelForSequenceClassification if labels else AutoModelForCausalLM).from_config(config).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
+
+
+def demo_model(work):
+    """Under `work`, a folder with the name of the demo's hub model stands in for it."""
+    words, text = tokenizer(), " ".join(path.read_text() for path in demo.DATA.glob("*.jsonl"))
+    words.add_tokens(sorted(set(re.findall(r" [a-z-]{3,}", text))))
+    model(work / demo.BASE_MODEL, words=words)
 
 
 def write_rows(path, rows):
