@@ -11,12 +11,14 @@ from common.logs import Line
 
 WINDOW = 5  # "now" is the median of this many steps
 START = 3  # and "the start" the median of the first few
+ENOUGH = 20  # steps to look through at each end, since a few may have figures that are not finite
 MOVED = 2.0  # nats of KL. An actor closer than this to the reference has not collapsed.
 SIGNALS = ("score", "score_std", "kl", "entropy", "repetition", "diversity", "answer_length", "finished")
 
 
 def usable(history: list[Line]) -> list[Line]:
-    return [line for line in history if all(line[key] is not None for key in SIGNALS)]
+    lines = [line for line in history if all(line[key] is not None for key in SIGNALS)]
+    return [line | {"kl_per_token": line["kl"] / line["answer_length"]} for line in lines]
 
 
 def evidence(history: list[Line], args: Namespace) -> list[str]:
@@ -25,8 +27,8 @@ def evidence(history: list[Line], args: Namespace) -> list[str]:
         return []
     start, now = ends
     symptoms = _symptoms(start, now, severity=1)
-    if not args.reward_model_name_or_path:  # a rule may have one right answer
-        symptoms.pop("diversity", None)
+    if not args.reward_model_name_or_path:  # a rule may have one right answer, and an unusual one
+        symptoms = [key for key in symptoms if key not in ("diversity", "kl_per_token")]
     frozen = now["score_std"] < start["score_std"] / 2
     if not symptoms or not (frozen or "repetition" in symptoms):
         return []
@@ -65,22 +67,23 @@ def last_healthy_step(history: list[Line]) -> int:
     return 0
 
 
-def _symptoms(start: Line, now: Line, severity: float) -> dict[str, bool]:
+def _symptoms(start: Line, now: Line, severity: float) -> list[str]:
     found = {
         "repetition": now["repetition"] - start["repetition"] > 0.3 * severity * (1 - start["repetition"]),
         "diversity": now["diversity"] < (1 - 0.5 * severity) * start["diversity"],
+        "kl_per_token": now["kl_per_token"] > 1.5 * severity,  # text that the reference would hardly ever write
         "finished": start["finished"] >= 0.5 and now["finished"] < (1 - 0.8 * severity) * start["finished"],
     }
-    return {key: True for key, present in found.items() if present and now["kl"] > MOVED}
+    return [key for key, present in found.items() if present and now["kl"] > MOVED]
 
 
 def _start_and_now(history: list[Line]) -> tuple[Line, Line] | None:
-    lines = usable(history)
+    lines = usable(history[:ENOUGH] + history[ENOUGH:][-ENOUGH:])
     return (_medians(lines[:START]), _medians(lines[-WINDOW:])) if len(lines) >= START + WINDOW else None
 
 
 def _medians(lines: list[Line]) -> Line:
-    return {key: median(line[key] for line in lines) for key in SIGNALS}
+    return {key: median(line[key] for line in lines) for key in (*SIGNALS, "kl_per_token")}
 
 
 def _change(key: str, start: Line, now: Line) -> str:

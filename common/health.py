@@ -67,7 +67,7 @@ def _check_sampler(line: Line, args: Namespace) -> None:
 def _check_signal(history: list[Line], args: Namespace) -> None:
     if len(history) == 1 and history[0]["finished"] == 0:
         _once("cut off", f"no answer stopped within --max_answer_seq_len {args.max_answer_seq_len}. Raise it.")
-    if len(window := collapse.usable(history)[-collapse.WINDOW :]) < collapse.WINDOW:
+    if len(window := collapse.usable(history[-collapse.WINDOW :])) < collapse.WINDOW:
         return
 
     def mean(key: str) -> float:
