@@ -1,6 +1,5 @@
 """What `pip install` gives, used from outside the checkout."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +7,6 @@ import sysconfig
 import venv
 
 import pytest
-
-from common import demo
 
 import runs
 import tiny
@@ -26,12 +23,16 @@ def test_the_installed_commands_run_the_demo_from_another_folder(tmp_path):
     venv.create(home)  # empty; a .pth file lends it this environment's libraries, but not its editable install
     (next(home.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     pip = [sys.executable, "-m", "pip", "-q", "--python", home / "bin/python"]
-    install = ["install", "--no-deps", "--no-build-isolation", "--ignore-installed", f"git+file://{source}"]
-    subprocess.run([*pip, *install], check=True, cwd=tmp_path)  # builds a wheel from the URL and installs that
+    offline = ["--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "wheel", *offline, source], check=True, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
 
     tiny.demo_model(work)
     deepspeed = [home / "bin/python", *runs.launcher("deepspeed", 1), "--module", "step3_ppo"]
-    for command in ([home / "bin/rlhf-sft"], [home / "bin/rlhf-reward"], [home / "bin/rlhf-ppo"], deepspeed):
-        code, output = runs.call([*command, "--max_steps=2"], cwd=work, PYTHONPATH="")
-        assert code == 0 and f"reading {home}" in output and "done: the model is in" in output, output
+    sft, reward, ppo = ([home / f"bin/rlhf-{name}"] for name in ("sft", "reward", "ppo"))
+    for package, commands in ((wheel, [sft, reward]), (f"git+file://{source}", [ppo, deepspeed])):
+        subprocess.run([*pip, "install", *offline, "--force-reinstall", package], check=True, cwd=tmp_path)
+        for command in commands:
+            code, output = runs.call([*command, "--max_steps=2"], cwd=work, PYTHONPATH="")
+            assert code == 0 and f"reading {home}" in output and "done: the model is in" in output, output
     assert "engine deepspeed" in output

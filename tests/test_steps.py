@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pty
+import random
 import re
 import shutil
 import subprocess
@@ -46,8 +47,12 @@ def as_chat(words, row, key):
 
 @pytest.mark.slow
 def test_one_preference_file_takes_a_model_through_the_three_steps_by_the_command_line(tmp_path, shelf):
-    data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(256))
-    shared = runs.flags(data_path=data, max_steps=20, dtype="fp32", device="cpu")
+    rng, rows = random.Random(0), []
+    for i in range(1000):  # more a's are better, and the chosen answers leave step 3 room to improve
+        worse, better = sorted(("".join(rng.choices("abcd", k=6)) for _ in range(2)), key=lambda text: text.count("a"))
+        rows += [{"prompt": f"q{i}", "chosen": better, "rejected": worse}] * (better.count("a") > worse.count("a"))
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", rows)
+    shared = runs.flags(data_path=data, max_steps=40, dtype="fp32", device="cpu")
     own = {
         1: runs.flags(model_name_or_path=shelf["model"], learning_rate=3e-3),
         2: runs.flags(learning_rate=3e-3),
@@ -55,7 +60,7 @@ def test_one_preference_file_takes_a_model_through_the_three_steps_by_the_comman
     }
     for step, key, sign in [(1, "eval_loss", -1), (2, "eval_accuracy", 1), (3, "eval_score", 1)]:
         code, output = runs.call([sys.executable, runs.STEPS[step].__file__, *shared, *own[step]], cwd=tmp_path)
-        assert code == 0 and "engine accelerate, 1 rank(s), cpu, fp32" in output and "step 20/20" in output, output
+        assert code == 0 and "engine accelerate, 1 rank(s), cpu, fp32" in output and "step 40/40" in output, output
         assert not re.search(r"Warning|WARNING|\r|it/s", output), output
         lines = runs.lines(tmp_path / demo.FOLDERS[step])
         assert {name for line in lines for name in line} >= set(KEYS[step].split())
