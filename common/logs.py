@@ -4,7 +4,6 @@ import json
 import math
 import re
 import sys
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -61,7 +60,7 @@ def strict(line: Line) -> Line:
 class Log:
     def __init__(self, args: Namespace, first_step: int, last_step: int) -> None:
         self.folder, self.last_step = Path(args.output_dir), last_step
-        self.first_step, self.started = first_step, time.monotonic()
+        self.first_step, self.seconds = first_step, 0.0
         shown = ranks.rank == 0 and sys.stdout.isatty()
         self.bar = tqdm(initial=first_step, total=last_step, unit="step", file=sys.stdout, disable=not shown)
         self.trackers = [_tracker(name, args) for name in args.report_to] if ranks.rank == 0 else []
@@ -70,7 +69,8 @@ class Log:
         self._metrics(line)
         figures = "  ".join(f"{key} {line[key]:.3g}" for key in HEADLINE if key in line)
         if self.bar.disable:
-            pace = (time.monotonic() - self.started) / (line["step"] - self.first_step)
+            self.seconds += line["seconds"]
+            pace = self.seconds / (line["step"] - self.first_step)
             left = tqdm.format_interval(pace * (self.last_step - line["step"]))
             say(f"step {line['step']}/{self.last_step}  {figures}  left {left}")
         else:
