@@ -53,7 +53,7 @@ def drifts(history: list[Line]) -> dict[str, str]:
     found = {
         "entropy": now["entropy"] < start["entropy"] / 2,
         "answer_length": not 0.5 <= now["answer_length"] / start["answer_length"] <= 2,
-        "finished": now["finished"] < start["finished"] / 2,
+        "finished": start["finished"] >= 0.5 and now["finished"] < start["finished"] / 2,
     }
     return {key: _change(key, start, now) for key, changed in found.items() if changed}
 

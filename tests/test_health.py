@@ -40,7 +40,7 @@ BAD_SCORES = {
     "short": "7 scores for 8",
     "raises": "Traceback",
 }
-SOLVING = dict(kl_ctl=0.02, max_answer_seq_len=3, max_steps=40, actor_learning_rate=0.01, adv_estimator="grpo")
+SOLVING = dict(max_answer_seq_len=3, max_steps=50, actor_learning_rate=0.02, adv_estimator="grpo", num_generations=4)
 BACK_ENDS = {"accelerate": ("torchrun", 0), "zero 2": ("deepspeed", 2), "zero 3": ("deepspeed", 3)}
 
 
