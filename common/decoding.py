@@ -15,6 +15,8 @@ from common.models import padded
 if TYPE_CHECKING:
     from common.rollout import Sampler
 
+FEW_ROWS, BLOCK = 32, 16  # up to this many rows are multiplied with blocks of this many outputs
+
 
 def decode(network: Any, prompts: list[list[int]], sampler: "Sampler") -> None:
     if not attention.is_packed(network):
@@ -58,17 +60,20 @@ def _decode_with_generate(network: Any, prompts: list[list[int]], sampler: "Samp
 
 @contextmanager
 def _few_rows_products(network: Any) -> Iterator[None]:
-    """For a few rows on a CPU, W @ x.T is faster than the x @ W.T of nn.Linear."""
+    """With a few rows, a CPU spends most of a product rearranging the weights. So do that once, in a copy."""
 
-    def product(layer: nn.Linear, x: Tensor) -> Tensor:
-        y = (layer.weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
-        return y if layer.bias is None else y + layer.bias.to(y.dtype)
+    def product(layer: nn.Linear, blocks: Tensor, x: Tensor) -> Tensor:
+        if len(x) > FEW_ROWS:
+            return nn.Linear.forward(layer, x)
+        y = torch.bmm(x.flatten(0, -2).expand(len(blocks), -1, -1), blocks).transpose(0, 1).reshape(*x.shape[:-1], -1)
+        return y if layer.bias is None else y + layer.bias
 
-    layers = [layer for layer in network.modules() if type(layer) is nn.Linear] if ranks.device.type == "cpu" else []
-    for layer in layers:
-        vars(layer)["forward"] = partial(product, layer)
+    pays = ranks.device.type == "cpu" and network.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    layers = [m for m in network.modules() if pays and type(m) is nn.Linear and m.out_features % BLOCK == 0]
     try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(product, layer, layer.weight.unflatten(0, (-1, BLOCK)).mT.contiguous())
         yield
     finally:
         for layer in layers:
-            del vars(layer)["forward"]
+            vars(layer).pop("forward", None)

@@ -20,6 +20,7 @@ def launch(train: Callable[[Namespace, Run], None], args: Namespace) -> None:
     try:
         with watchdog.watching(args.hang_timeout):
             ranks.start(args)
+            memory.keep_freed_memory()
             ranks.seed(args.seed, "weights", same_on_all_ranks=True)
             logs.say(f"step {args.step}: engine {args.engine}, {ranks.size} rank(s), {args.device}, {args.dtype}")
             for notice in args.notices:

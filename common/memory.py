@@ -1,5 +1,7 @@
-"""A rough estimate of the memory that a run needs on each device, and what to do when it is too much."""
+"""A run's memory: a rough estimate for each device, what to do when it is too much, and the CPU's allocator."""
 
+import ctypes
+import platform
 from argparse import Namespace
 from functools import cache
 from typing import Any
@@ -64,10 +66,18 @@ def needed_bytes(
             )
             cached = min(answers * longest, CACHE_MICRO_BATCHES * args.micro_batch_tokens)
             heads = config.num_attention_heads
-            passes = max(
-                passes, cached * width * 2 * layers * hidden * getattr(config, "num_key_value_heads", heads) / heads
-            )
+            sampling = cached * width * 2 * layers * hidden * getattr(config, "num_key_value_heads", heads) / heads
+            rearranged = count * width if (args.device, args.dtype) == ("cpu", "fp32") else 0  # see decoding.py
+            passes = max(passes, sampling + rearranged)
     return {"weights": weights, "gradients and optimiser": optimiser, "passes": passes}
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each pass's activations back to the kernel, and the next pass pays to fault them in again."""
+    if ranks.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def advice(args: Namespace) -> str:

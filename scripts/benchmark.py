@@ -139,6 +139,7 @@ def compare(job: Job, args: Namespace, limit: Any) -> None:
 def main() -> None:
     args = parse_args()
     quieten_libraries()
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")  # or DeepSpeed says so
     chat, rate = Chat(Source(args.model)), product_rate(DTYPES[args.dtype])
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     print(f"{args.model}, {args.dtype}, {device}, {rate / 1e9:.0f} GFLOP/s for large products")
