@@ -75,6 +75,20 @@ def test_the_sampler_reports_the_models_own_log_probs(tmp_path, family):
         assert answer.sampler_log_probs == approx(own_log_probs(own, answer).tolist(), abs=5e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 32, 33])
+def test_the_sampler_follows_changed_weights_and_biases_at_any_number_of_rows(tmp_path, rows):
+    ours = actor(tiny.model(tmp_path, "gpt_neox"))
+    own = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    prompts = [SEQUENCES[0].prompt] * rows
+    ours.model.chat.stop_ids = [1000]  # no row leaves
+    sample(ours, prompts, 3)
+    for parameter in ours.model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    own.load_state_dict(ours.model.network.state_dict())
+    for answer in sample(ours, prompts, 3):
+        assert answer.sampler_log_probs == approx(own_log_probs(own, answer).tolist(), abs=5e-5)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
 def test_padding_does_not_change_values_or_scores(tmp_path, family):
     source = Source(tiny.model(tmp_path, family, labels=1))
