@@ -75,8 +75,9 @@ def _check_signal(history: list[Line], args: Namespace) -> None:
 
     flat = [line["score_std"] == 0 or line.get("flat_groups") == 1 for line in history]
     if all(flat):
-        cause = "every answer is cut off: raise --max_answer_seq_len" if not mean("finished") else "check the scorer"
-        _once("no signal", f"all scores have been equal from the start, so nothing can be learned; {cause}.")
+        cause = "check the scorer or, if a good answer is merely rare, raise the batch size"
+        cause = cause if mean("finished") else "every answer is cut off: raise --max_answer_seq_len"
+        _once("no signal", f"all scores have been equal from the start, so nothing is being learned; {cause}.")
     elif mean("score_clipped") > 0.25:
         _once("clipped scores", f"{mean('score_clipped'):.0%} of scores sit at --clip_reward_value and tell nothing.")
     elif collapse.solved(history, args):
