@@ -10,4 +10,4 @@ for step in step1_sft step2_reward step3_ppo; do
   python $step.py "$@"
   echo
 done
-python scripts/evaluate.py --best_of
+python scripts/evaluate.py --best_of --samples 4

@@ -102,13 +102,14 @@ def encoder(folder):
     return folder
 
 
-@pytest.mark.parametrize("make", [encoder, lambda folder: tiny.model(folder, "opt", labels=2)])
-def test_kl_and_win_rates_match_plain_transformers(ppo, shelf, tmp_path, monkeypatch, make):
+@pytest.mark.parametrize("make, samples", [(encoder, 1), (lambda folder: tiny.model(folder, "opt", labels=2), 3)])
+def test_kl_and_win_rates_match_plain_transformers(ppo, shelf, tmp_path, monkeypatch, make, samples):
     judge, sampled = make(tmp_path / "judge"), spy(monkeypatch, evaluate, "sample")
-    call(evaluate, models=ppo, judge=judge, best_of=[], output=tmp_path / "out.json")
+    call(evaluate, models=ppo, judge=judge, best_of=[], samples=samples, output=tmp_path / "out.json")
     before, after = json.loads((tmp_path / "out.json").read_text())["models"]
     assert (before["model"], after["model"]) == (shelf["model"], str(ppo / "actor"))
     answers = sampled[1][1]
+    assert len(answers) == 5 * samples  # of 5 prompts, which are what the interval counts
     kl = fmean((log_probs(ppo / "actor", a) - log_probs(shelf["model"], a)).sum() for a in answers)
     assert after["kl"] == pytest.approx(kl, abs=1e-3)
     assert after["length"] == fmean(len(a.answer) for a in answers)
