@@ -17,7 +17,7 @@ FOLDERS = {1: "output/sft", 2: "output/reward", 3: "output/ppo"}
 SCRIPTS = {1: "step1_sft", 2: "step2_reward", 3: "step3_ppo"}
 DATA = Path(__file__).parent / "demo_data"
 PRESETS: dict[int, dict[str, Any]] = {  # batch sizes are totals, divided among the ranks
-    1: {"per_device_train_batch_size": 16, "max_seq_len": 96, "learning_rate": 1.5e-4, "num_warmup_steps": 2},
+    1: {"per_device_train_batch_size": 16, "max_seq_len": 96, "learning_rate": 1e-4, "num_warmup_steps": 2},
     2: {"per_device_train_batch_size": 8, "max_seq_len": 96, "learning_rate": 1e-4, "max_steps": 20},
     3: {
         "per_device_generation_batch_size": 16,
