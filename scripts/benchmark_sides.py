@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from common.args import DTYPES
+
 Job = dict[str, Any]
 RATE = 1e-6  # low, so that both sides keep sampling answers of the same lengths
 
@@ -105,19 +107,21 @@ def trl(job: Job, clock: Clock) -> None:
 
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    device, dtype = "cuda" if torch.cuda.is_available() else "cpu", DTYPES[job["dtype"]]
     settings = {"output_dir": job["output"], "learning_rate": RATE, "report_to": "none", "save_strategy": "no"}
     settings |= {"bf16": job["dtype"] == "bf16", "fp16": job["dtype"] == "fp16", "gradient_checkpointing": False}
     settings |= {
+        "use_cpu": device == "cpu",
         "per_device_train_batch_size": job["micro"],
         "gradient_accumulation_steps": job["batch"] // job["micro"],
     }
     shared = {"processing_class": tokenizer, "callbacks": [Steps()]}
 
-    def language_model() -> Any:
-        return AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    def language_model(weights: torch.dtype = torch.float32) -> Any:
+        return AutoModelForCausalLM.from_pretrained(job["model"], dtype=weights)
 
-    def scoring_model() -> Any:
-        return AutoModelForSequenceClassification.from_pretrained(job["reward"], dtype=torch.float32)
+    def scoring_model(weights: torch.dtype = torch.float32) -> Any:
+        return AutoModelForSequenceClassification.from_pretrained(job["reward"], dtype=weights)
 
     if job["step"] == 1:
         from trl import SFTConfig, SFTTrainer
@@ -141,6 +145,10 @@ def trl(job: Job, clock: Clock) -> None:
             stops = result[0][:, queries.shape[1] :] == tokenizer.eos_token_id
             return (queries != tokenizer.pad_token_id).sum(), (stops.cumsum(1) - stops.long() == 0).sum()
 
+        # Left alone, TRL runs only its training passes in half precision. Here all of its passes do, as ours do.
+        for name in ("batch_generation", "get_reward"):
+            autocast = torch.autocast(device, dtype, enabled=dtype != torch.float32)
+            setattr(ppo_trainer, name, autocast(getattr(ppo_trainer, name)))
         clock.around(ppo_trainer, "batch_generation", "sampling", "scoring", sizes)
         clock.around(ppo_trainer, "masked_whiten", "scoring", "training")
         ids = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
@@ -153,8 +161,8 @@ def trl(job: Job, clock: Clock) -> None:
             num_sample_generations=0,
             **settings,
         )
-        models = {"model": language_model(), "ref_model": language_model()}
-        models |= {"reward_model": scoring_model(), "value_model": scoring_model()}
+        models = {"model": language_model(), "ref_model": language_model(dtype)}
+        models |= {"reward_model": scoring_model(dtype), "value_model": scoring_model()}
         trainer = PPOTrainer(config, train_dataset=Dataset.from_dict({"input_ids": ids}), **models, **shared)
     trainer.train()
 
