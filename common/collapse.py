@@ -1,7 +1,7 @@
 """Telling a collapse from healthy learning, by comparing a run's latest steps with its own start.
 
 No one figure is enough. Healthy runs lose entropy, change length and narrow their scores, and collapsed answers
-often still differ as strings. docs/troubleshooting.md shows the runs on which the thresholds were set.
+often still differ as strings. docs/troubleshooting.md shows the runs that test the thresholds.
 """
 
 from argparse import Namespace

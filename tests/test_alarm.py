@@ -10,8 +10,9 @@ import runs
 
 FIXTURES = runs.ROOT / "tests" / "fixtures"
 # Model-labelled from the printed answers: the first step from which they are fragments, or all of one pattern.
-ONSETS = {"sweep/kl_0": 13, "sweep/kl_0.02": 17}
-HEALTHY = ["sweep/kl_0.2", "sweep/kl_0.4", "sweep/adaptive", "demo_seed_0", "demo_seed_1", "demo_seed_2"]
+ONSETS = {"sweep/kl_0": 17, "sweep/kl_0.02": 12, "threshold_sweep/kl_0": 13, "threshold_sweep/kl_0.02": 17}
+HEALTHY = [f"{sweep}/{run}" for sweep in ("sweep", "threshold_sweep") for run in ("kl_0.2", "kl_0.4", "adaptive")]
+HEALTHY += ["demo_seed_0", "demo_seed_0_bf16", "demo_seed_1", "demo_seed_2"]
 
 
 def steps(name):
