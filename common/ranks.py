@@ -1,5 +1,6 @@
 """Which process this is, and how the processes pool their numbers. With one rank, every call is trivial."""
 
+import atexit
 import os
 import time
 import zlib
@@ -55,6 +56,16 @@ def start(args: Namespace) -> None:
             f"The launcher announced {launched_size()} ranks (WORLD_SIZE) but the engine has {size}, so each would "
             "train alone. Start the run with deepspeed, torchrun or accelerate launch, or unset WORLD_SIZE."
         )
+
+
+@atexit.register
+def _pause_before_exit() -> None:
+    """Gloo's threads need the interpreter to free the last tensors sent, and abort the process if it has shut down.
+
+    They outlive `destroy_process_group` and cannot be joined, so give them a moment.
+    """
+    if dist.is_available() and dist.is_initialized():
+        time.sleep(0.5)
 
 
 def seed(run_seed: int, moment: int | str, same_on_all_ranks: bool = False) -> None:

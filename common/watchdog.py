@@ -45,7 +45,7 @@ def watching(timeout: float) -> Iterator[None]:
         yield
     finally:
         done.set()
-        thread.join(2 * TICK)
+        thread.join(10)  # outlasts a call to the store, whose return during shutdown would abort the process
         faulthandler.cancel_dump_traceback_later()
 
 

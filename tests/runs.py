@@ -126,9 +126,8 @@ def job(step, patch=None, **values):
 def run_jobs(name, folder, jobs, ranks=2):
     """Each job's exit code and output, in order."""
     code, output = call([*launcher(name, ranks), *job_file(folder, jobs)])
-    assert code == 0, output
     parts = output.split("=== job ended with ")
-    assert len(parts) == len(jobs) + 1, output
+    assert (code, len(parts) - 1) == (0, len(jobs)), f"after {len(parts) - 1} of {len(jobs)} jobs:{parts[-1]}"
     return [(int(after.split()[0]), before) for before, after in zip(parts, parts[1:], strict=False)]
 
 
