@@ -128,6 +128,16 @@ def test_a_gain_that_is_all_length_vanishes_at_equal_length():
     assert evaluate.gain_at_equal_length(entry([40], 0.0), short) is None
 
 
+def test_a_gains_interval_counts_prompts_and_not_answers():
+    def gains(scores, samples):
+        answers = [Answer([], [0], "", True, [])] * len(scores)
+        ours, baseline = (evaluate.Entry("", answers, torch.tensor(scores) * factor, 0) for factor in (2, 1))
+        return evaluate.gains(ours, baseline, samples)
+
+    assert gains([0.0, 2.0, 3.0, 3.0], 2)["gain_interval"] == pytest.approx((2 - 1.96, 2 + 1.96))  # of 1 and 3
+    assert gains([0.0, 2.0], 2) == {"gain": 1, "gain_interval": None, "at_equal_length": 1}
+
+
 @pytest.mark.draws
 def test_the_frontier_is_drawn_from_evaluates_output(tmp_path, settings):
     scores = torch.tensor([[3.0, 0.0, 1.0, 2.0]])
