@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
-STEPS, BATCH, MAX_TOKENS, EPOCHS = 18, 16, 32, 1
+STEPS, BATCH, MAX_TOKENS, EPOCHS = 12, 8, 32, 1
 KL_CTL, LAMBDA, CLIP = 0.2, 0.95, 0.2
 Ids = list[int]
 
@@ -26,13 +26,15 @@ class PPO:
         self.reference = AutoModelForCausalLM.from_pretrained(sft, dtype=torch.float32)
         self.reward_model = AutoModelForSequenceClassification.from_pretrained(reward, dtype=torch.float32)
         self.tokenizer = AutoTokenizer.from_pretrained(sft)
-        self.stop = self.tokenizer.eos_token_id
+        self.stop = self.tokenizer.pad_token_id = self.tokenizer.eos_token_id
         self.mean, self.deviation = 0.0, 1.0  # of the reward model's outputs, whose offset and scale mean nothing
 
-    def sample(self, prompt: Ids) -> Ids:
+    def sample(self, prompts: list[Ids]) -> list[Ids]:
         """From the whole distribution. With a top-k, the gradient below would belong to another policy."""
         settings = {"do_sample": True, "top_k": 0, "max_new_tokens": MAX_TOKENS, "eos_token_id": self.stop}
-        return self.actor.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
+        padded = self.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        rows = self.actor.generate(**padded, **settings)[:, max(map(len, prompts)) :].tolist()
+        return [row[: row.index(self.stop) + 1] if self.stop in row else row for row in rows]
 
     def log_probs(self, model: PreTrainedModel, prompt: Ids, answer: Ids) -> Tensor:
         """log pi(token) for each token of the answer. A token is predicted at the position before it."""
@@ -83,7 +85,8 @@ class PPO:
         chats = [[{"role": "user", "content": question}] for question in questions]
         pool = self.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         with torch.no_grad():  # scale scores to mean 0 and deviation 1, so that KL_CTL has a known meaning
-            texts = [prompt + self.sample(prompt) for prompt in random.choices(pool, k=2 * BATCH)]
+            prompts = random.choices(pool, k=32)
+            texts = [prompt + answer for prompt, answer in zip(prompts, self.sample(prompts), strict=True)]
             outputs = torch.stack([self.head(self.reward_model, ids)[-1] for ids in texts])
             self.mean, self.deviation = outputs.mean().item(), outputs.std().item()
         groups = [{"params": self.actor.parameters(), "lr": 3e-5}, {"params": self.critic.parameters(), "lr": 2e-5}]
@@ -91,7 +94,7 @@ class PPO:
 
         for step in range(1, steps + 1):
             prompts = random.choices(pool, k=BATCH)
-            answers = [self.sample(prompt) for prompt in prompts]
+            answers = self.sample(prompts)
             batch = [self.experience(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
             for _ in range(EPOCHS):
                 optimizer.zero_grad()

@@ -51,6 +51,20 @@ def test_ppo_from_scratch_has_step_3s_gradient_on_the_same_answers(tmp_path, set
         assert max(gradient.abs().max() for gradient in found.values()) > 0.01
 
 
+def test_ppo_from_scratch_samples_a_prompt_in_a_batch_as_it_does_alone(tmp_path, shelf):
+    ppo = ppo_from_scratch.PPO(tiny.model(tmp_path, "gpt2"), shelf["reward"])
+    torch.manual_seed(0)
+    for weight in ppo.actor.parameters():  # large enough that the likeliest token depends on the whole prompt
+        torch.nn.init.normal_(weight)
+    ppo.actor.generation_config.update(do_sample=True, temperature=1e-6)
+    prompts = [[3, 4, 5, 6, 7, 8], [9]]
+    alone = [ppo.sample([prompt])[0] for prompt in prompts]
+    assert ppo.sample(prompts) == alone
+    ppo.stop = alone[1][-1]
+    ends = [answer.index(ppo.stop) + 1 for answer in alone]
+    assert ends[0] != ends[1] and ppo.sample(prompts) == [alone[0][: ends[0]], alone[1][: ends[1]]]
+
+
 def test_ppo_from_scratch_charges_step_3s_kl_penalty_and_trains(shelf, capsys):
     ppo = ppo_from_scratch.PPO(shelf["model"], shelf["reward"])
     ppo.train(["a question", "another"], steps=2)
@@ -148,6 +162,16 @@ def test_the_frontier_is_drawn_from_evaluates_output(tmp_path, settings):
     assert (out / "f.png").stat().st_size > 10_000
     page = (out / "report.html").read_text()
     assert page.index("Verdict: ") < page.index("This is what step 3") < page.index("Always 0 with one update")
+
+
+def test_relabelled_pairs_share_a_prompt_prefer_the_higher_score_and_skip_ties(tmp_path):
+    reference = {"answers": list("abcdefg"), "scores": [1, 2, 5, 5, 0, 4, 3]}
+    (tmp_path / "f.json").write_text(json.dumps({"prompts": list("PPPPPQQ"), "models": [reference]}))
+    code, output = runs.call([sys.executable, COURSE / "relabel.py", tmp_path / "f.json"])
+    assert code == 0 and list(map(json.loads, output.splitlines())) == [
+        {"prompt": "P", "chosen": "b", "rejected": "a"},
+        {"prompt": "Q", "chosen": "f", "rejected": "g"},
+    ]
 
 
 def test_the_commongen_rule():
