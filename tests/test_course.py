@@ -55,12 +55,13 @@ def test_ppo_from_scratch_samples_a_prompt_in_a_batch_as_it_does_alone(tmp_path,
     ppo = ppo_from_scratch.PPO(tiny.model(tmp_path, "gpt2"), shelf["reward"])
     torch.manual_seed(0)
     for weight in ppo.actor.parameters():  # large enough that the likeliest token depends on the whole prompt
-        torch.nn.init.normal_(weight)
+        if weight.dim() == 2:
+            torch.nn.init.normal_(weight)
     ppo.actor.generation_config.update(do_sample=True, temperature=1e-6)
-    prompts = [[3, 4, 5, 6, 7, 8], [9]]
+    prompts = [[3, 4, 5, 6, 7, 8], [20, 21]]
     alone = [ppo.sample([prompt])[0] for prompt in prompts]
     assert ppo.sample(prompts) == alone
-    ppo.stop = alone[1][-1]
+    ppo.stop = next(token for token in alone[1] if token in alone[0])
     ends = [answer.index(ppo.stop) + 1 for answer in alone]
     assert ends[0] != ends[1] and ppo.sample(prompts) == [alone[0][: ends[0]], alone[1][: ends[1]]]
 
