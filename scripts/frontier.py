@@ -49,7 +49,7 @@ def main(source: str, target: str) -> None:
             error = 1.96 * by_prompt.std() / math.sqrt(len(by_prompt))
             axes.errorbar(row["kl"], by_prompt.mean(), error, fmt="o", label=row["model"].removesuffix("/actor"))
         axes.set(xlabel="KL, nats", title=keys[key])
-    axes.legend(fontsize=8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", fontsize=8)
     figure.savefig(target, dpi=80)
     print(f"wrote {target}")
 
