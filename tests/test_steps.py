@@ -233,6 +233,14 @@ def test_plain_transformers_gives_our_scores_on_a_padded_batch(tmp_path, setting
     assert last["eval_longer_wins"] == approx(sum(longer) / 5)
 
 
+def test_the_length_baseline_is_named_when_it_is_the_shorter_answer():
+    state = {
+        "evaluation": dict(eval_accuracy=0.6, eval_accuracy_low=0.55, eval_accuracy_high=0.65, eval_longer_wins=0.4)
+    }
+    runs.STEPS[2].give_verdict(state)
+    assert state["weak_reward_model"].endswith("the longer answer wins 40.0%, the shorter 60.0%.")
+
+
 @pytest.mark.parametrize("rate, baseline", [(0, "chance"), (0.01, "the length baseline")])
 def test_a_weak_reward_model_is_reported_by_step_2_and_again_by_step_3(tmp_path, settings, capsys, rate, baseline):
     data = tiny.write_rows(tmp_path / "d.jsonl", [row | {"chosen": "aaaa", "rejected": "x"} for row in tiny.pairs(32)])
